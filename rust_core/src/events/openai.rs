@@ -1,0 +1,110 @@
+//! What OpenAI's chat and text completions have in common.
+
+use serde::Deserialize;
+
+use super::Events;
+use super::json::Json;
+use crate::reply::choice::{Choice, Finish, Usage};
+
+#[derive(Deserialize)]
+pub struct Options {
+    id: String,
+    model: String,
+    created: u64,
+    include_usage: bool,
+    continuous_usage: bool,
+    pub return_token_ids: bool,
+}
+
+/// The object around a reply's or a chunk's choices.
+pub struct Envelope {
+    pub options: Options,
+    /// All of a chunk that comes before its first choice.
+    chunk_head: Vec<u8>,
+}
+
+impl Envelope {
+    pub fn new(options: Options, chunk_object: &str) -> Self {
+        let mut chunk_head = Vec::with_capacity(192);
+        head(&mut chunk_head, &options, chunk_object);
+        Self { options, chunk_head }
+    }
+
+    /// A chunk with one choice. `members` writes those after `index`, and `extra` those after `choices`.
+    pub fn chunk(
+        &self,
+        events: &mut Events,
+        choice: &Choice,
+        members: impl FnOnce(&mut Vec<u8>) -> &mut Vec<u8>,
+        extra: impl FnOnce(&mut Vec<u8>) -> &mut Vec<u8>,
+    ) {
+        events.data(|out| {
+            extra(members(out.raw(&self.chunk_head).raw(r#"{"index":"#).value(choice.index)).raw("}]"));
+            if self.options.continuous_usage {
+                usage(out, choice.usage());
+            } else if self.options.include_usage {
+                out.raw(r#","usage":null"#);
+            }
+            out.raw("}")
+        });
+    }
+
+    pub fn close(&self, events: &mut Events, total: Usage) {
+        if self.options.include_usage {
+            events.data(|out| usage(out.raw(&self.chunk_head).raw("]"), total).raw("}"));
+        }
+        events.done();
+    }
+
+    /// A whole reply but for its closing brace.
+    pub fn whole<'a>(
+        &self,
+        out: &'a mut Vec<u8>,
+        object: &str,
+        choices: &[Choice],
+        mut members: impl for<'b> FnMut(&'b mut Vec<u8>, &Choice) -> &'b mut Vec<u8>,
+    ) -> &'a mut Vec<u8> {
+        head(out, &self.options, object).each(choices, |out, choice| {
+            members(out.raw(r#"{"index":"#).value(choice.index), choice);
+            finish(self.token_ids(out, choice), choice).raw("}")
+        });
+        usage(out.raw("]"), Usage::of(choices))
+    }
+
+    pub fn token_ids<'a>(&self, out: &'a mut Vec<u8>, choice: &Choice) -> &'a mut Vec<u8> {
+        out.when(self.options.return_token_ids, |out| out.raw(r#","token_ids":"#).value(choice.unsent_ids()))
+    }
+
+    pub fn prompt_ids<'a>(&self, out: &'a mut Vec<u8>, choice: &Choice) -> &'a mut Vec<u8> {
+        out.when(self.options.return_token_ids, |out| out.raw(r#","prompt_token_ids":"#).value(&*choice.prompt.ids))
+    }
+
+    /// Whether a delta without text still has something for the client.
+    pub fn has_token_data(&self, choice: &Choice) -> bool {
+        !choice.delta.logprobs.is_empty() || (self.options.return_token_ids && !choice.unsent_ids().is_empty())
+    }
+}
+
+fn head<'a>(out: &'a mut Vec<u8>, options: &Options, object: &str) -> &'a mut Vec<u8> {
+    out.raw(r#"{"id":"#).value(&options.id).raw(r#","object":"#).value(object);
+    out.raw(r#","created":"#).value(options.created).raw(r#","model":"#).value(&options.model).raw(r#","choices":["#)
+}
+
+fn usage(out: &mut Vec<u8>, usage: Usage) -> &mut Vec<u8> {
+    out.raw(r#","usage":{"prompt_tokens":"#).value(usage.prompt);
+    out.raw(r#","completion_tokens":"#).value(usage.completion);
+    out.raw(r#","total_tokens":"#).value(usage.prompt + usage.completion);
+    out.raw(r#","prompt_tokens_details":{"cached_tokens":"#).value(usage.cached);
+    out.raw(r#"},"completion_tokens_details":{"reasoning_tokens":"#).value(usage.reasoning).raw("}}")
+}
+
+pub fn finish<'a>(out: &'a mut Vec<u8>, choice: &Choice) -> &'a mut Vec<u8> {
+    let (reason, matched) = match choice.finish() {
+        None => return out.raw(r#","finish_reason":null"#),
+        Some(Finish::Token(_)) if choice.ends_in_calls() => ("tool_calls", None),
+        Some(Finish::Token(_)) => ("stop", None),
+        Some(Finish::Text(stop)) => ("stop", Some(stop)),
+        Some(Finish::Length) => ("length", None),
+    };
+    out.raw(r#","finish_reason":"#).value(reason).raw(r#","matched_stop":"#).value(matched)
+}

@@ -1,0 +1,127 @@
+//! The `cache_aware` decision: the target at which a request costs least, counted in tokens of prefill.
+
+use super::caches::{CacheId, Caches};
+use super::load::Load;
+use super::prefix::{Prefix, mix};
+
+/// A token computed again delays this request, those that queue behind it and those whose blocks it evicts.
+const MISS_WEIGHT: usize = 8;
+/// What one request in flight costs a newcomer.
+const REQUEST_TOKENS: usize = 256;
+/// A prompt's home is credited with half the tokens that no cache is known to hold, up to this. That outweighs a
+/// chat template's preamble and small differences in load.
+const HOME_TOKENS: usize = 128;
+/// The same for a home that sends no events, where only agreement lets replicas find each other's conversations.
+const SILENT_HOME_TOKENS: usize = 512;
+/// A prompt is known by its tokens up to the first multiple of this past what is cached.
+pub const OPENING_TOKENS: usize = 256;
+/// No prefix is worth a place on a target with this many requests more than 5/4 of the mean.
+const SPARE_REQUESTS: usize = 8;
+
+pub struct Candidate {
+    pub name: u64,
+    pub cache: CacheId,
+    pub load: Load,
+    pub sends_events: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Choice {
+    /// The position among the candidates.
+    pub at: usize,
+    pub cached: usize,
+}
+
+/// Rendezvous hashing: a key goes to the name that ranks highest, whichever other names come and go.
+pub fn rank(name: u64, key: u64) -> u64 {
+    mix(name, key)
+}
+
+/// The cheapest candidate, or the one that should get a copy of a popular prefix.
+///
+/// Taken one at a time, requests would never pay to copy a long prefix, and its holder would do all their work. So
+/// what they lose by going to a holder is added up, and the copy is made once they have lost as much as it costs.
+pub fn choose(candidates: &[Candidate], caches: &mut Caches, prefixes: &[Prefix], whole: Prefix) -> Choice {
+    let ids: Vec<_> = candidates.iter().map(|candidate| candidate.cache).collect();
+    let (known, unknown) = prefixes.split_at(caches.deepest(&ids, prefixes));
+    // The opening reaches past what is known, so that a shared system prompt does not decide the home.
+    let opening_end = (length(known) / OPENING_TOKENS + 1) * OPENING_TOKENS;
+    let opening = unknown.iter().find(|prefix| prefix.tokens >= opening_end).unwrap_or(&whole).hash;
+    let offers = offers(candidates, opening, whole.tokens - length(known));
+
+    let Some(ideal) = offers.iter().min_by_key(|offer| offer.price(0)) else { return Choice { at: 0, cached: 0 } };
+    let copy = ideal.quote(caches, known, 0).unwrap_or(Quote { offer: ideal, missing: length(known) });
+    let cheapest = offers.iter().fold(copy, |best, offer| offer.undercut(best, caches, known).unwrap_or(best));
+    let extra = |quote: Quote| quote.price().0 - ideal.cost;
+    let copies = cheapest.offer.at != ideal.at
+        && known.last().is_some_and(|shared| caches.add_loss(shared.hash, extra(cheapest), extra(copy)));
+    let chosen = if copies { copy } else { cheapest };
+    Choice { at: chosen.offer.at, cached: length(known) - chosen.missing }
+}
+
+/// What a candidate would cost if it held as much of the prompt as any does.
+struct Offer {
+    at: usize,
+    cache: CacheId,
+    cost: usize,
+    /// Breaks ties alike on every replica. The offer with the lowest is the prompt's home.
+    order: u64,
+}
+
+/// An offer, and the tokens that it lacks of those that some candidate holds.
+#[derive(Clone, Copy)]
+struct Quote<'a> {
+    offer: &'a Offer,
+    missing: usize,
+}
+
+impl Quote<'_> {
+    fn price(self) -> (usize, u64) {
+        self.offer.price(self.missing)
+    }
+}
+
+impl Offer {
+    fn price(&self, missing: usize) -> (usize, u64) {
+        (self.cost + missing * MISS_WEIGHT, self.order)
+    }
+
+    /// Its quote, if it holds more than `depth` of the known prefixes.
+    fn quote(&self, caches: &Caches, known: &[Prefix], depth: usize) -> Option<Quote<'_>> {
+        let depth = caches.depth_beyond(self.cache, known, depth)?;
+        Some(Quote { offer: self, missing: length(known) - length(&known[..depth]) })
+    }
+
+    /// Most offers cannot win whatever they hold, and one probe at the depth they need settles most of the rest.
+    fn undercut(&self, best: Quote, caches: &Caches, known: &[Prefix]) -> Option<Quote<'_>> {
+        let wins = |cached| self.price(length(known) - cached) < best.price();
+        if !wins(length(known)) {
+            None
+        } else if wins(0) {
+            self.quote(caches, known, 0).or(Some(Quote { offer: self, missing: length(known) }))
+        } else {
+            self.quote(caches, known, known.partition_point(|prefix| !wins(prefix.tokens)))
+        }
+    }
+}
+
+/// The offers of the candidates that are not overloaded, for a prompt with `novel` tokens that none holds.
+fn offers(candidates: &[Candidate], opening: u64, novel: usize) -> Vec<Offer> {
+    let requests: usize = candidates.iter().map(|candidate| candidate.load.requests).sum();
+    let most_requests = requests * 5 / 4 / candidates.len().max(1) + SPARE_REQUESTS;
+    let open = candidates.iter().enumerate().filter(|(_, candidate)| candidate.load.requests <= most_requests);
+    let mut offers = Vec::with_capacity(candidates.len());
+    offers.extend(open.map(|(at, &Candidate { name, cache, load, .. })| {
+        let cost = novel * MISS_WEIGHT + load.prefill + load.requests * REQUEST_TOKENS;
+        Offer { at, cache, cost, order: !rank(name, opening) }
+    }));
+    if let Some(home) = offers.iter_mut().min_by_key(|offer| offer.order) {
+        let most_credit = if candidates[home.at].sends_events { HOME_TOKENS } else { SILENT_HOME_TOKENS };
+        home.cost -= most_credit.min(novel / 2) * MISS_WEIGHT;
+    }
+    offers
+}
+
+fn length(prefixes: &[Prefix]) -> usize {
+    prefixes.last().map_or(0, |prefix| prefix.tokens)
+}

@@ -1,0 +1,13 @@
+//! The work that smg does once per token. Bytes go in and bytes come out; Python owns every socket.
+
+pub mod events;
+pub mod index;
+pub mod media;
+pub mod nesting;
+pub mod protos;
+#[cfg(feature = "python")]
+mod py;
+pub mod reply;
+pub mod text;
+pub mod vector;
+pub mod wire;

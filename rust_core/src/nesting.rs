@@ -1,0 +1,42 @@
+//! How deep a JSON text goes and how much it holds, found before anything builds its values.
+
+/// Whether arrays and objects nest more than `limit` deep. The text need not be valid.
+pub fn nests_deeper(json: &[u8], limit: usize) -> bool {
+    count_openers(json) > limit && scan(json, limit)
+}
+
+/// The items of all arrays and objects together, with an empty one counting as one item. The text need not be valid.
+pub fn count_items(mut rest: &[u8]) -> usize {
+    let mut items = 0;
+    while let Some((byte, after)) = rest.split_first() {
+        items += usize::from(matches!(byte, b'[' | b'{' | b','));
+        rest = if *byte == b'"' { after_string(after) } else { after };
+    }
+    items
+}
+
+/// Most bodies have too few brackets to matter. Sums of bytes compile to vector instructions.
+fn count_openers(json: &[u8]) -> usize {
+    let count = |chunk: &[u8]| chunk.iter().fold(0u8, |sum, byte| sum.wrapping_add(u8::from(byte | 0x20 == b'{')));
+    json.chunks(224).map(|chunk| usize::from(count(chunk))).sum()
+}
+
+fn scan(mut rest: &[u8], limit: usize) -> bool {
+    let mut depth = 0usize;
+    while let Some((byte, after)) = rest.split_first() {
+        rest = after;
+        match byte {
+            b'"' => rest = after_string(rest),
+            b'[' | b'{' if depth == limit => return true,
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    false
+}
+
+fn after_string(text: &[u8]) -> &[u8] {
+    let is_escaped = |quote: usize| text[..quote].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
+    memchr::memchr_iter(b'"', text).find(|&quote| !is_escaped(quote)).map_or(&[], |quote| &text[quote + 1..])
+}

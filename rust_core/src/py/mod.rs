@@ -1,0 +1,34 @@
+//! The `smg._core` module. These files convert arguments, release the GIL and map errors; logic lives elsewhere.
+
+mod connection;
+mod ids;
+mod index;
+mod leg;
+mod media;
+mod nesting;
+mod output;
+mod reply;
+mod tokenizer;
+mod vector;
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+#[pymodule]
+fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("DESCRIPTORS", PyBytes::new(module.py(), crate::protos::DESCRIPTORS))?;
+    module.add_class::<connection::Connection>()?;
+    module.add_function(wrap_pyfunction!(connection::http_failure, module)?)?;
+    module.add_class::<ids::TokenIds>()?;
+    module.add_class::<leg::Leg>()?;
+    module.add_class::<reply::Reply>()?;
+    module.add_class::<vector::Vector>()?;
+    module.add_function(wrap_pyfunction!(nesting::nests_deeper, module)?)?;
+    module.add_function(wrap_pyfunction!(nesting::count_items, module)?)?;
+    index::register(module)?;
+    media::register(module)?;
+    output::register(module)?;
+    tokenizer::register(module)?;
+    // The module is private, and its stub would have to repeat this list.
+    module.delattr("__all__")
+}

@@ -1,0 +1,188 @@
+//! One client request's answer, from the steps of its choices to the bytes of its events.
+
+pub mod choice;
+pub mod delta;
+pub mod leg;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use self::choice::{Choice, Prompt, Rules, Usage};
+use crate::events::{Encoder, Events, Framing};
+use crate::wire::dialects::Decoder;
+use crate::wire::status::Status;
+
+/// Past this, the tokens that remain in one read from a worker are joined into one event. It takes some
+/// twenty tokens of one reply at once, so only a gateway that has fallen behind does it, and it then catches up.
+const MAX_UNTAKEN: usize = 4 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sent {
+    Nothing,
+    Part,
+    All,
+}
+
+struct Stream {
+    events: Events,
+    /// The client is not keeping up, so output waits in the choices' deltas.
+    paused: bool,
+    has_backlog: bool,
+    sent: Sent,
+    choices_sent: Vec<Sent>,
+    unfinished: usize,
+}
+
+pub struct Reply {
+    choices: Vec<Choice>,
+    encoder: Box<dyn Encoder>,
+    stream: Option<Stream>,
+    abandoned: bool,
+    created_at: Instant,
+    /// When the first token came, and the latest.
+    tokens_at: Option<(Instant, Instant)>,
+}
+
+impl Reply {
+    /// `n` choices for each prompt, prompt by prompt.
+    pub fn new(rules: Rules, prompts: Vec<Prompt>, n: usize, encoder: Box<dyn Encoder>) -> Self {
+        let rules = Arc::new(rules);
+        let repeated = prompts.into_iter().flat_map(|prompt| std::iter::repeat_n(prompt, n));
+        let choices = repeated.enumerate().map(|(i, prompt)| Choice::new(rules.clone(), prompt, i, i % n == 0));
+        let created_at = Instant::now();
+        Self { choices: choices.collect(), encoder, stream: None, abandoned: false, created_at, tokens_at: None }
+    }
+
+    /// Turns output into events from now on. Otherwise it collects for `whole`.
+    pub fn stream(&mut self, framing: Framing) {
+        self.stream = Some(Stream {
+            events: Events::new(framing),
+            paused: false,
+            has_backlog: false,
+            sent: Sent::Nothing,
+            choices_sent: vec![Sent::Nothing; self.choices.len()],
+            unfinished: self.choices.len(),
+        });
+    }
+
+    pub fn choice(&self, index: usize) -> Option<&Choice> {
+        self.choices.get(index)
+    }
+
+    /// `None` once nobody is listening.
+    pub fn live_choice(&mut self, index: usize) -> Option<&mut Choice> {
+        self.choices.get_mut(index).filter(|_| !self.abandoned)
+    }
+
+    pub fn abandon(&mut self) {
+        self.abandoned = true;
+    }
+
+    /// Forgets a choice's output so that it can be generated afresh, unless the client has seen some.
+    pub fn restart(&mut self, index: usize) -> bool {
+        let unseen = self.stream.as_ref().is_none_or(|stream| stream.choices_sent.get(index) == Some(&Sent::Nothing));
+        self.choices.get_mut(index).filter(|_| unseen).map(|choice| *choice = choice.restarted()).is_some()
+    }
+
+    /// Takes what a prefill worker's messages say about the prompt. The decode worker makes the tokens.
+    pub fn take_prefill(
+        &mut self,
+        index: usize,
+        mut decoder: Box<dyn Decoder>,
+        messages: &[Vec<u8>],
+    ) -> Result<(), Status> {
+        let Some(choice) = self.live_choice(index) else { return Ok(()) };
+        for message in messages {
+            choice.take_prompt_facts(&mut decoder.decode(message)?);
+        }
+        if choice.awaits_prompt_logprobs() {
+            return Err(Status::broken("the worker sent no logprobs for the prompt"));
+        }
+        choice.end_prefill();
+        self.publish(index);
+        Ok(())
+    }
+
+    pub fn note_tokens(&mut self, now: Instant) {
+        self.tokens_at.get_or_insert((now, now)).1 = now;
+    }
+
+    /// Encodes what a choice has gained, unless it has to wait.
+    pub fn publish(&mut self, index: usize) {
+        let Some(stream) = self.stream.as_mut().filter(|stream| stream.sent != Sent::All) else { return };
+        if stream.paused || stream.events.len() > MAX_UNTAKEN {
+            stream.has_backlog = true;
+        } else {
+            self.encode(index);
+        }
+    }
+
+    fn encode(&mut self, index: usize) {
+        let (Some(stream), Some(choice)) = (&mut self.stream, self.choices.get(index)) else { return };
+        let finished = choice.finish().is_some();
+        let has_news = finished || !choice.unsent_ids().is_empty();
+        if !has_news || choice.awaits_prompt_logprobs() || stream.choices_sent[index] == Sent::All {
+            return;
+        }
+        let first = stream.choices_sent[index] == Sent::Nothing;
+        self.encoder.delta(&mut stream.events, choice, first);
+        self.choices[index].mark_sent();
+        stream.choices_sent[index] = if finished { Sent::All } else { Sent::Part };
+        stream.unfinished -= usize::from(finished);
+        stream.sent = Sent::Part;
+        if stream.unfinished == 0 {
+            self.encoder.close(&mut stream.events, Usage::of(&self.choices));
+            stream.sent = Sent::All;
+        }
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        self.stream.iter_mut().for_each(|stream| stream.paused = paused);
+    }
+
+    /// Encodes everything that had to wait.
+    pub fn clear_backlog(&mut self) {
+        if self.stream.as_mut().is_some_and(|stream| std::mem::take(&mut stream.has_backlog)) {
+            (0..self.choices.len()).for_each(|index| self.encode(index));
+        }
+    }
+
+    /// Ends a stream that has begun with an error event. `error` is JSON in the API's own shape.
+    pub fn fail(&mut self, error: &str) {
+        self.clear_backlog();
+        if let Some(stream) = self.stream.as_mut().filter(|stream| stream.sent == Sent::Part) {
+            self.encoder.error(&mut stream.events, error);
+            stream.sent = Sent::All;
+        }
+        self.abandon();
+    }
+
+    /// Hands over the events encoded so far, if there are any, and whether they are the last.
+    pub fn take_events<T>(&mut self, take: impl FnOnce(&[u8], bool) -> T) -> Option<T> {
+        if self.stream.as_ref().is_some_and(|stream| !stream.paused) {
+            self.clear_backlog();
+        }
+        let stream = self.stream.as_mut().filter(|stream| !stream.events.is_empty())?;
+        Some(stream.events.take(|events| take(events, stream.sent == Sent::All)))
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| stream.sent != Sent::Nothing)
+    }
+
+    pub fn whole(&mut self) -> Vec<u8> {
+        let mut body = Vec::with_capacity(1024);
+        self.encoder.whole(&mut body, &self.choices);
+        body
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage::of(&self.choices)
+    }
+
+    /// The wait for the first token, and the time from it to the latest.
+    pub fn timing(&self) -> Option<(Duration, Duration)> {
+        let (first, last) = self.tokens_at?;
+        Some((first.saturating_duration_since(self.created_at), last.saturating_duration_since(first)))
+    }
+}

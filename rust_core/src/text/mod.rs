@@ -1,0 +1,10 @@
+//! Between text and token ids, in both directions.
+
+mod cache;
+pub mod detokenizer;
+pub mod output;
+pub mod stops;
+pub mod tokenizer;
+mod tokenizer_file;
+pub mod vocabulary;
+mod word_cuts;

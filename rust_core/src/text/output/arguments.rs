@@ -1,0 +1,106 @@
+//! Turns one call's arguments into JSON text, from whichever notation the model writes.
+
+use super::json::{self, JsonScanner, Place};
+use super::literal::Literal;
+use super::machine::Sink;
+use super::value::{Types, Value};
+
+#[derive(Clone, Default)]
+pub struct Arguments {
+    notation: Notation,
+    is_open: bool,
+    is_empty: bool,
+}
+
+#[derive(Clone, Default)]
+enum Notation {
+    /// No parameter so far, or arguments that need no reading.
+    #[default]
+    Plain,
+    Json(JsonScanner),
+    Literal(Literal),
+    /// At least one parameter, and the latest one's value while it lasts.
+    Parameters(Option<Value>),
+}
+
+impl Arguments {
+    /// Starts the arguments that `sink` is about to read.
+    pub fn begin(sink: Sink, out: &mut String) -> Self {
+        let notation = match sink {
+            Sink::Json => Notation::Json(JsonScanner::default()),
+            Sink::Literal => Notation::Literal(Literal::within_call(out)),
+            _ => Notation::Plain,
+        };
+        Self { notation, is_open: true, is_empty: sink != Sink::Literal }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    /// Within a string of JSON or Python, a marker is just text.
+    #[inline]
+    pub fn in_string(&self) -> bool {
+        match &self.notation {
+            Notation::Json(scanner) => scanner.in_string(),
+            Notation::Literal(literal) => literal.in_string(),
+            _ => false,
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, sink: Sink, c: char, out: &mut String) -> Place {
+        let (mut place, before) = (Place::Within, out.len());
+        match (sink, &mut self.notation) {
+            (Sink::Json, Notation::Json(scanner)) => place = scanner.push(c, out),
+            (Sink::Literal, Notation::Literal(literal)) => place = literal.push(c, out),
+            (Sink::Value, Notation::Parameters(Some(value))) => value.push(c, out),
+            (Sink::Quoted, _) => json::escape_char(c, out),
+            (Sink::Stray, Notation::Plain) if self.is_empty && c.is_ascii_whitespace() => {}
+            _ => out.push(c),
+        }
+        self.is_empty &= out.len() == before;
+        place
+    }
+
+    pub fn quote(&mut self, out: &mut String) {
+        if let Notation::Literal(literal) = &mut self.notation {
+            literal.write('"', out);
+        }
+    }
+
+    pub fn begin_value(&mut self, key: &str, types: Types, out: &mut String) {
+        self.end_value(out);
+        out.push_str(if matches!(self.notation, Notation::Parameters(_)) { ", " } else { "{" });
+        json::quote(key, out);
+        out.push_str(": ");
+        self.notation = Notation::Parameters(Some(Value::begin(types, out)));
+    }
+
+    pub fn end_value(&mut self, out: &mut String) {
+        if let Notation::Parameters(value) = &mut self.notation
+            && let Some(value) = value.take()
+        {
+            value.end(out);
+        }
+    }
+
+    pub fn end(&mut self, out: &mut String) {
+        self.end_value(out);
+        match std::mem::take(self) {
+            Self { notation: Notation::Parameters(_), .. } => out.push('}'),
+            Self { notation: Notation::Literal(mut literal), .. } => literal.flush(out),
+            Self { is_empty: true, .. } => out.push_str("{}"),
+            _ => {}
+        }
+    }
+
+    /// Gives out what is held when the text ends. The call stays open.
+    pub fn cut_short(&mut self, out: &mut String) {
+        match std::mem::take(&mut self.notation) {
+            Notation::Parameters(Some(value)) => value.cut_short(out),
+            Notation::Literal(mut literal) => literal.flush(out),
+            _ => {}
+        }
+    }
+}

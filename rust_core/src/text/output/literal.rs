@@ -1,0 +1,183 @@
+//! Rewrites the notations that resemble JSON as JSON: Python's literals and keyword arguments, and bare keys.
+//! What it does not understand passes as written.
+
+use super::json::{self, Place};
+
+/// A bare word is held until it turns out to be a key or a value, but no further than this.
+const MAX_WORD: usize = 256;
+const LONG_ESCAPE_DIGITS: usize = 8;
+
+#[derive(Clone, Default)]
+pub struct Literal {
+    depth: usize,
+    /// The outermost brackets make an object even if they are a call's parentheses.
+    is_call: bool,
+    word: String,
+    /// A comma is held back, because JSON allows none before a closing bracket.
+    owes_comma: bool,
+    string: Option<Str>,
+}
+
+#[derive(Clone, Copy)]
+struct Str {
+    quote: char,
+    is_triple: bool,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    /// This many quotes so far: two are an empty string, unless a third follows.
+    Opening(u8),
+    /// After this many quotes that may be the start of the closing three.
+    Text(u8),
+    Escape,
+    /// Within `\U0001f642`, whose digits gather in `word`.
+    LongEscape,
+}
+
+impl Literal {
+    /// Starts just inside the brackets around a call's arguments.
+    pub fn within_call(out: &mut String) -> Self {
+        out.push('{');
+        Self { depth: 1, is_call: true, ..Self::default() }
+    }
+
+    pub fn in_string(&self) -> bool {
+        self.string.is_some()
+    }
+
+    pub fn push(&mut self, c: char, out: &mut String) -> Place {
+        if let Some(string) = self.string
+            && self.push_in_string(string, c, out)
+        {
+            return Place::Within;
+        }
+        match c {
+            '"' | '\'' => {
+                self.write('"', out);
+                self.string = Some(Str { quote: c, is_triple: false, phase: Phase::Opening(1) });
+            }
+            '{' | '[' | '(' => {
+                self.write(if c == '{' { '{' } else { '[' }, out);
+                self.depth += 1;
+            }
+            '}' | ']' | ')' => return self.close(c, out),
+            ':' | '=' => self.end_key(out),
+            ',' => {
+                self.flush(out);
+                self.owes_comma = true;
+            }
+            _ if self.word.is_empty() && c.is_ascii_whitespace() => {}
+            _ if self.word.len() >= MAX_WORD => self.write(c, out),
+            _ => self.word.push(c),
+        }
+        Place::Within
+    }
+
+    /// Writes what is held, then `c`.
+    pub fn write(&mut self, c: char, out: &mut String) {
+        self.flush(out);
+        out.push(c);
+    }
+
+    pub fn flush(&mut self, out: &mut String) {
+        self.pay_comma(out);
+        out.push_str(json_word(self.word.trim_ascii_end()));
+        self.word.clear();
+    }
+
+    fn pay_comma(&mut self, out: &mut String) {
+        if std::mem::take(&mut self.owes_comma) {
+            out.push_str(", ");
+        }
+    }
+
+    fn end_key(&mut self, out: &mut String) {
+        self.pay_comma(out);
+        if !self.word.is_empty() {
+            json::quote(self.word.trim_ascii_end(), out);
+            self.word.clear();
+        }
+        out.push_str(": ");
+    }
+
+    fn close(&mut self, bracket: char, out: &mut String) -> Place {
+        self.owes_comma &= !self.word.is_empty();
+        self.depth = self.depth.saturating_sub(1);
+        let ends_object = bracket == '}' || (bracket == ')' && self.is_call && self.depth == 0);
+        self.write(if ends_object { '}' } else { ']' }, out);
+        if self.depth == 0 { Place::Last } else { Place::Within }
+    }
+
+    /// Returns false if the string had ended before `c`.
+    fn push_in_string(&mut self, mut string: Str, c: char, out: &mut String) -> bool {
+        let is_quote = c == string.quote;
+        string.phase = match string.phase {
+            Phase::Opening(1) if is_quote => Phase::Opening(2),
+            Phase::Opening(1) => text(c, out),
+            Phase::Opening(_) if is_quote => {
+                string.is_triple = true;
+                Phase::Text(0)
+            }
+            Phase::Text(quotes @ 0..2) if is_quote && string.is_triple => Phase::Text(quotes + 1),
+            Phase::Text(quotes) if !is_quote => {
+                (0..quotes).for_each(|_| json::escape_char(string.quote, out));
+                text(c, out)
+            }
+            Phase::Opening(_) | Phase::Text(_) => {
+                out.push('"');
+                self.string = None;
+                return is_quote;
+            }
+            Phase::Escape => escape(c, out),
+            Phase::LongEscape => self.long_escape(c, out),
+        };
+        self.string = Some(string);
+        true
+    }
+
+    fn long_escape(&mut self, digit: char, out: &mut String) -> Phase {
+        self.word.push(digit);
+        if self.word.len() < LONG_ESCAPE_DIGITS && digit.is_ascii_hexdigit() {
+            return Phase::LongEscape;
+        }
+        match u32::from_str_radix(&self.word, 16).ok().and_then(char::from_u32) {
+            Some(c) => json::escape_char(c, out),
+            None => out.extend(["\\U", &self.word]),
+        }
+        self.word.clear();
+        Phase::Text(0)
+    }
+}
+
+/// JSON's spelling of Python's constants.
+pub fn json_word(word: &str) -> &str {
+    match word {
+        "True" => "true",
+        "False" => "false",
+        "None" => "null",
+        _ => word,
+    }
+}
+
+fn text(c: char, out: &mut String) -> Phase {
+    if c == '\\' {
+        return Phase::Escape;
+    }
+    json::escape_char(c, out);
+    Phase::Text(0)
+}
+
+fn escape(c: char, out: &mut String) -> Phase {
+    match c {
+        'U' => return Phase::LongEscape,
+        '"' | '\\' | '/' | 'b' | 'f' | 'n' | 'r' | 't' | 'u' => out.extend(['\\', c]),
+        'x' => out.push_str("\\u00"),
+        '\'' => out.push(c),
+        '\n' => {}
+        // Python keeps the backslash of an escape that it does not know, as in a regular expression's `\d`.
+        _ => ['\\', c].into_iter().for_each(|c| json::escape_char(c, out)),
+    }
+    Phase::Text(0)
+}

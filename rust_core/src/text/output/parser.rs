@@ -1,0 +1,336 @@
+//! Runs a machine over one choice's text.
+//!
+//! Text is held back only while a rule may still match it. Every decision rests on the text alone, never on where
+//! a chunk ends, so the pieces join to the same output however the text was cut.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use regex_automata::util::captures::Captures;
+use regex_automata::{Anchored, Input};
+
+use super::Piece;
+use super::arguments::Arguments;
+use super::json::Place;
+use super::machine::{Action, Machine, MachineError, Rule, Sink, State};
+use super::matcher::{Attempt, Outcome};
+use super::value::Types;
+
+/// After a failed attempt, a new one may start only within its last bytes, which keeps the work linear.
+const MAX_RETRIED: usize = 128;
+
+/// The request's tools by name, each with its parameters' types.
+pub type Tools = HashMap<String, HashMap<String, Types>>;
+
+#[derive(Clone)]
+pub struct Parser {
+    request: Arc<Request>,
+    held: String,
+    progress: Progress,
+}
+
+/// What the choices of one request share.
+struct Request {
+    machine: Arc<Machine>,
+    tools: Tools,
+    single_call: bool,
+}
+
+#[derive(Clone, Default)]
+struct Progress {
+    state: usize,
+    /// The attempt that the held text belongs to.
+    attempt: Option<Attempt>,
+    /// The latest call's name.
+    tool: Option<String>,
+    arguments: Arguments,
+    outbox: Outbox,
+    is_done: bool,
+}
+
+/// Joins neighbouring text of one kind, so that a token makes one piece where it can.
+#[derive(Clone, Default)]
+struct Outbox {
+    kind: Kind,
+    text: String,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Kind {
+    #[default]
+    Content,
+    Reasoning,
+    Arguments,
+}
+
+type Emit<'e> = &'e mut dyn FnMut(Piece);
+
+impl Parser {
+    /// With `single_call`, the output ends where a second call would start.
+    pub fn new(machine: Arc<Machine>, start: &str, tools: Tools, single_call: bool) -> Result<Self, MachineError> {
+        let progress = Progress { state: machine.index_of(start)?, ..Progress::default() };
+        Ok(Self { request: Arc::new(Request { machine, tools, single_call }), held: String::new(), progress })
+    }
+
+    pub fn push(&mut self, text: &str, emit: &mut dyn FnMut(Piece)) {
+        if text.is_empty() || self.progress.is_done {
+            return;
+        }
+        if self.held.is_empty() {
+            let state = self.state();
+            let is_plain = || !text.bytes().any(|byte| state.matcher.may_start_with(byte));
+            match state.sink {
+                Sink::Content if is_plain() => return emit(Piece::Content(text)),
+                Sink::Reasoning if is_plain() => return emit(Piece::Reasoning(text)),
+                _ => {}
+            }
+        }
+        self.held.push_str(text);
+        let used = self.progress.advance(&self.request, &self.held, false, emit);
+        self.held.drain(..used);
+        self.progress.outbox.flush(emit);
+    }
+
+    /// Gives out what was held.
+    pub fn finish(&mut self, emit: &mut dyn FnMut(Piece)) {
+        let progress = &mut self.progress;
+        progress.advance(&self.request, &std::mem::take(&mut self.held), true, emit);
+        progress.arguments.cut_short(progress.outbox.open(Kind::Arguments, emit));
+        progress.outbox.flush(emit);
+    }
+
+    /// Whether `text` carries on a marker that has begun, and does not yet end it.
+    pub fn continues_marker(&self, text: &str) -> bool {
+        self.progress.attempt.is_some_and(|attempt| self.state().matcher.outlasts(attempt, text.as_bytes()))
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        let state = self.state();
+        let taker = if state.sink == Sink::Nothing { &self.request.machine.states[state.then] } else { state };
+        taker.sink == Sink::Reasoning
+    }
+
+    /// Whether the latest call's arguments have not ended. After `finish`, that call was cut short.
+    pub fn call_is_unfinished(&self) -> bool {
+        self.progress.arguments.is_open()
+    }
+
+    /// Whether the model began a second call where only one is allowed. Nothing more will be given out, so the
+    /// caller may as well stop the engine.
+    pub fn is_done(&self) -> bool {
+        self.progress.is_done
+    }
+
+    /// Special tokens that occur in these must be kept in the text that the parser sees.
+    pub fn markers(&self) -> &[String] {
+        &self.request.machine.markers
+    }
+
+    fn state(&self) -> &State {
+        &self.request.machine.states[self.progress.state]
+    }
+}
+
+impl Progress {
+    /// Reads as much of `text` as can be decided, and returns how much that was.
+    fn advance(&mut self, request: &Request, text: &str, is_last: bool, emit: Emit) -> usize {
+        let mut rest = text;
+        while !rest.is_empty() && !self.is_done {
+            let state = &request.machine.states[self.state];
+            let may_match = state.matcher.may_start_with(rest.as_bytes()[0]) && !self.arguments.in_string();
+            let used = if may_match {
+                self.try_rules(request, rest, is_last, emit)
+            } else {
+                Some(self.sink(state, rest, 1, emit))
+            };
+            match used {
+                Some(used) => rest = &rest[used..],
+                None => return text.len() - rest.len(),
+            }
+        }
+        text.len()
+    }
+
+    /// Returns the bytes used, or nothing if it takes more text to tell.
+    fn try_rules(&mut self, request: &Request, text: &str, is_last: bool, emit: Emit) -> Option<usize> {
+        let state = &request.machine.states[self.state];
+        let mut attempt = self.attempt.take().unwrap_or_else(|| state.matcher.attempt());
+        let seen = match state.matcher.resume(&mut attempt, text.as_bytes(), is_last) {
+            Outcome::Matched(found) => match self.apply(request, &state.rules[found.rule], &text[..found.len], emit) {
+                Some(used) => return Some(used),
+                None => found.len,
+            },
+            Outcome::Failed { seen } => seen,
+            Outcome::Undecided if !is_last => {
+                self.attempt = Some(attempt);
+                return None;
+            }
+            // Half of a call's closing marker is no part of its arguments.
+            Outcome::Undecided if state.sink == Sink::Stray => return Some(text.len()),
+            Outcome::Undecided => text.len(),
+        };
+        Some(self.sink(state, text, seen.saturating_sub(MAX_RETRIED).max(1), emit))
+    }
+
+    /// Gives the state's sink `at_least` bytes, and more up to where a rule may match. Returns how many it took.
+    fn sink(&mut self, state: &State, text: &str, at_least: usize, emit: Emit) -> usize {
+        let kind = match state.sink {
+            Sink::Nothing => {
+                self.state = state.then;
+                return 0;
+            }
+            Sink::Content => Kind::Content,
+            Sink::Reasoning => Kind::Reasoning,
+            _ => return self.sink_arguments(state, text, at_least, emit),
+        };
+        let more = text.bytes().skip(at_least).position(|byte| state.matcher.may_start_with(byte));
+        let len = more.map_or(text.len(), |more| at_least + more);
+        self.outbox.open(kind, emit).push_str(&text[..len]);
+        len
+    }
+
+    fn sink_arguments(&mut self, state: &State, text: &str, at_least: usize, emit: Emit) -> usize {
+        let out = self.outbox.open(Kind::Arguments, emit);
+        for (at, c) in text.char_indices() {
+            if at >= at_least && state.matcher.may_start_with(text.as_bytes()[at]) && !self.arguments.in_string() {
+                return at;
+            }
+            let place = self.arguments.push(state.sink, c, out);
+            if place != Place::Within {
+                self.arguments.end(out);
+                self.state = state.then;
+                return if place == Place::Last { at + c.len_utf8() } else { at };
+            }
+        }
+        text.len()
+    }
+
+    /// Acts on a match and returns the bytes it used, or nothing if it does not count after all.
+    fn apply(&mut self, request: &Request, rule: &Rule, text: &str, emit: Emit) -> Option<usize> {
+        let groups = Groups::find(rule, text);
+        let used = groups.start("ahead").unwrap_or(text.len());
+        if used == 0 {
+            return None;
+        }
+        match rule.action {
+            Action::Skip => {}
+            Action::DeclaredCall if !request.tools.contains_key(groups.get("name")?) => return None,
+            Action::Call | Action::DeclaredCall => self.begin_call(request, rule, &groups, emit)?,
+            Action::Key => {
+                let key = groups.get("key")?;
+                let declared = self.tool.as_ref().and_then(|tool| request.tools.get(tool)?.get(key).copied());
+                let types = groups.get("string").map(|_| Types::STRING).or(declared).unwrap_or(Types::ANY);
+                self.arguments.begin_value(key, types, self.outbox.open(Kind::Arguments, emit));
+            }
+            Action::EndValue => self.arguments.end_value(self.outbox.open(Kind::Arguments, emit)),
+            Action::Quote => self.arguments.quote(self.outbox.open(Kind::Arguments, emit)),
+            Action::EndCall => self.arguments.end(self.outbox.open(Kind::Arguments, emit)),
+        }
+        self.state = rule.next;
+        Some(used)
+    }
+
+    fn begin_call(&mut self, request: &Request, rule: &Rule, groups: &Groups, emit: Emit) -> Option<()> {
+        let name = groups.get("name")?;
+        self.arguments.end(self.outbox.open(Kind::Arguments, emit));
+        self.outbox.flush(emit);
+        if request.single_call && self.tool.is_some() {
+            self.is_done = true;
+            return Some(());
+        }
+        emit(Piece::Call { name, id: groups.get("id") });
+        self.tool = Some(name.to_owned());
+        let out = self.outbox.open(Kind::Arguments, emit);
+        match groups.get("arguments") {
+            Some(whole) => out.push_str(if whole.is_empty() { "{}" } else { whole }),
+            None => self.arguments = Arguments::begin(request.machine.states[rule.next].sink, out),
+        }
+        Some(())
+    }
+}
+
+impl Outbox {
+    fn open(&mut self, kind: Kind, emit: Emit) -> &mut String {
+        if kind != self.kind {
+            self.flush(emit);
+            self.kind = kind;
+        }
+        &mut self.text
+    }
+
+    fn flush(&mut self, emit: Emit) {
+        if self.text.is_empty() {
+            return;
+        }
+        emit(match self.kind {
+            Kind::Content => Piece::Content(&self.text),
+            Kind::Reasoning => Piece::Reasoning(&self.text),
+            Kind::Arguments => Piece::Arguments(&self.text),
+        });
+        self.text.clear();
+    }
+}
+
+/// The named groups of a match.
+struct Groups<'t> {
+    text: &'t str,
+    captures: Option<Captures>,
+}
+
+impl<'t> Groups<'t> {
+    fn find(rule: &Rule, text: &'t str) -> Self {
+        let captures = rule.groups.as_ref().map(|regex| {
+            let mut captures = regex.create_captures();
+            regex.captures(Input::new(text).anchored(Anchored::Yes), &mut captures);
+            captures
+        });
+        Self { text, captures }
+    }
+
+    fn get(&self, name: &str) -> Option<&'t str> {
+        self.text.get(self.captures.as_ref()?.get_group_by_name(name)?.range())
+    }
+
+    fn start(&self, name: &str) -> Option<usize> {
+        Some(self.captures.as_ref()?.get_group_by_name(name)?.start)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MACHINE: &[u8] = br#"{"markers": [], "states": {
+        "opened": {"sink": "nothing", "rules": [], "then": "reasoning"},
+        "reasoning": {"sink": "reasoning", "rules": [{"pattern": "</r>", "action": "skip", "next": "content"}]},
+        "content": {"sink": "content", "rules": [{"pattern": "<(?P<name>[a-z]+)>", "action": "call", "next": "json"}]},
+        "json": {"sink": "json", "rules": [], "then": "content"}
+    }}"#;
+
+    /// What `ask` says before the first chunk and after each.
+    fn watch(chunks: &[&str], ask: fn(&Parser) -> bool) -> Vec<bool> {
+        let mut parser =
+            Parser::new(Arc::new(Machine::from_json(MACHINE).unwrap()), "opened", Tools::new(), true).unwrap();
+        let mut answers = vec![ask(&parser)];
+        for chunk in chunks {
+            parser.push(chunk, &mut |_| {});
+            answers.push(ask(&parser));
+        }
+        answers
+    }
+
+    #[test]
+    fn reasoning_ends_with_the_last_byte_of_its_marker() {
+        assert_eq!(watch(&["hm", "</r", ">", "a"], Parser::is_reasoning), [true, true, true, false, false]);
+    }
+
+    #[test]
+    fn a_call_is_unfinished_from_its_name_to_the_end_of_its_arguments() {
+        assert_eq!(watch(&["</r><f", ">", "{", "}"], Parser::call_is_unfinished), [false, false, true, true, false]);
+    }
+
+    #[test]
+    fn a_second_call_ends_the_output_where_only_one_is_allowed() {
+        assert_eq!(watch(&["</r><f>{}", "<g", ">"], Parser::is_done), [false, false, false, true]);
+    }
+}

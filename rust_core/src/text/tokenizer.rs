@@ -1,0 +1,307 @@
+//! Text to token ids.
+//!
+//! A prompt is first cut at its added tokens. No later stage looks across such a cut, so each stretch of text between
+//! two of them is tokenized, and cached, on its own. The stages are the library's; running them from here is what lets
+//! a stretch know whether it opens the prompt, and lets a caller ask for a special token to be read as plain text.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tk_encode::Result;
+use tk_encode::pipeline::{
+    Model, NormalizerChain, PipelineModelScratch, PipelineNormalizer, PipelinePatternMatcher, PipelinePreTokenizer,
+    PipelineToken, PipelineTokenizer, PreTokenizer, PreTokenizerScratch, Segment, Span, SpecialSegmentIterator,
+    normalize_all,
+};
+use tk_encode::vocab::bucket_added_vocabulary::AddedVocabulary;
+
+use super::cache::{Cache, Key};
+use super::tokenizer_file::{Gaps, TokenizerFile, next_id};
+use super::vocabulary::{Entry, Vocabulary};
+use super::word_cuts::WordCuts;
+
+/// Shorter text is tokenized about as fast as it is looked up.
+const MIN_CACHED_BYTES: usize = 64;
+/// Working buffers grow with the text, so those that served a longer one are freed.
+const MAX_RETAINED_BYTES: usize = 1 << 19;
+
+pub struct Tokenizer {
+    stages: PipelineTokenizer,
+    splitter: PipelinePreTokenizer,
+    word_cuts: Option<WordCuts>,
+    added: AddedVocabulary,
+    prefix_space: bool,
+    gaps: Option<Gaps>,
+    vocabulary: Arc<Vocabulary>,
+    cache: Cache,
+    /// As many as threads have ever encoded at once.
+    idle_scratch: Mutex<Vec<Scratch>>,
+}
+
+struct Scratch {
+    /// Holds the model's memory of recent words, which is most of its speed.
+    model: PipelineModelScratch,
+    splitter: PreTokenizerScratch,
+    words: Vec<Span>,
+}
+
+/// A prompt that has been cut up and looked up in the cache, so that the work left is known.
+pub struct Plan<'a> {
+    parts: Vec<Part<'a>>,
+    pub uncached_bytes: usize,
+}
+
+enum Part<'a> {
+    Token(u32),
+    Cached(Arc<[u32]>),
+    New(Stretch<'a>, Option<Key>),
+}
+
+/// Everything that the ids of the text between two added tokens depend on.
+struct Stretch<'a> {
+    text: &'a str,
+    opens_prompt: bool,
+    has_plain: bool,
+}
+
+impl Tokenizer {
+    pub fn new(json: &str, cache_bytes: usize) -> Result<Self> {
+        let tokenizer = Self::from_file(TokenizerFile::parse(json)?, cache_bytes);
+        release_freed_memory();
+        tokenizer
+    }
+
+    fn from_file(file: TokenizerFile, cache_bytes: usize) -> Result<Self> {
+        let added_ids = added_ids(&file);
+        let own = file.ids.iter().map(|(spelling, &id)| (id, Entry { spelling, ..Entry::default() }));
+        let added = file.added.iter().map(|token| {
+            let spelling = token.content.as_str();
+            let is_foreign = !file.ids.contains_key(spelling);
+            (added_ids[spelling], Entry { spelling, is_foreign, is_special: token.special })
+        });
+        let vocabulary = Vocabulary::new(own.chain(added), &file.decoder, file.stages.get_decoder())?;
+
+        let mut added = AddedVocabulary::new();
+        let normalizer = NormalizerChain(normalizers(&file.stages).0);
+        let id_of = |token: &str| added_ids.get(token).copied();
+        added.add_tokens(file.added.iter().cloned(), vocabulary.size(), id_of, Some(&normalizer))?;
+        Ok(Self {
+            stages: file.stages,
+            splitter: file.splitter,
+            word_cuts: file.word_cuts,
+            added,
+            prefix_space: file.prefix_space,
+            gaps: file.gaps,
+            vocabulary: Arc::new(vocabulary),
+            cache: Cache::new(cache_bytes),
+            idle_scratch: Mutex::default(),
+        })
+    }
+
+    pub fn vocabulary(&self) -> &Arc<Vocabulary> {
+        &self.vocabulary
+    }
+
+    pub fn cached_bytes(&self) -> usize {
+        self.cache.bytes()
+    }
+
+    /// No added token is recognized where it touches one of `plain`, which are byte ranges in order.
+    pub fn plan<'a>(&self, text: &'a str, plain: &[Range<usize>]) -> Plan<'a> {
+        let mut plan = Plan { parts: Vec::new(), uncached_bytes: 0 };
+        for segment in SpecialSegmentIterator::new(text, &Outside { added: &self.added, plain }, false, false) {
+            let part = match segment {
+                Segment::SpecialToken(id) => Part::Token(id),
+                Segment::Text { text, input_offset: start } => {
+                    let has_plain = overlapping(plain, start..start + text.len()).is_some();
+                    self.look_up(Stretch { text, opens_prompt: start == 0, has_plain })
+                }
+            };
+            if let Part::New(stretch, _) = &part {
+                plan.uncached_bytes += stretch.text.len();
+            }
+            plan.parts.push(part);
+        }
+        plan
+    }
+
+    pub fn encode(&self, plan: &Plan, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let template = &self.stages.get_post_processor().single;
+        let (prefix, suffix) =
+            if add_special_tokens { (&*template.prefix, &*template.suffix) } else { (&[][..], &[][..]) };
+        let known: usize = plan.parts.iter().map(|part| if let Part::Cached(ids) = part { ids.len() } else { 1 }).sum();
+        let mut ids = Vec::with_capacity(template.n_special() + known + plan.uncached_bytes / 3);
+        ids.extend(prefix.iter().map(|(token, _)| token));
+        self.with_scratch(plan.uncached_bytes, |scratch| self.encode_parts(&plan.parts, scratch, &mut ids))?;
+        ids.extend(suffix.iter().map(|(token, _)| token));
+        Ok(ids.into_iter().map(PipelineToken::id).collect())
+    }
+
+    /// The ids of two texts joined as the model expects, and their type ids.
+    pub fn encode_pair(&self, first: &str, second: &str) -> Result<(Vec<u32>, Vec<u32>)> {
+        let tokens = |text| -> Result<Vec<_>> {
+            Ok(self.encode(&self.plan(text, &[]), false)?.into_iter().map(PipelineToken::from).collect())
+        };
+        let pair = self.stages.get_post_processor().pair.post_process::<true>(tokens(first)?, Some(tokens(second)?));
+        let types =
+            pair.type_ids().map_or_else(|| vec![0; pair.len()], |ids| ids.iter().map(|&id| id.into()).collect());
+        Ok((PipelineToken::cast_slice(pair.ids()).to_vec(), types))
+    }
+
+    fn look_up<'a>(&self, stretch: Stretch<'a>) -> Part<'a> {
+        if stretch.text.len() < MIN_CACHED_BYTES || !self.cache.is_enabled() {
+            return Part::New(stretch, None);
+        }
+        let key = Key::new(stretch.text, u8::from(stretch.opens_prompt) | u8::from(stretch.has_plain) << 1);
+        self.cache.get(key).map_or(Part::New(stretch, Some(key)), Part::Cached)
+    }
+
+    fn with_scratch<T>(&self, text_bytes: usize, work: impl FnOnce(&mut Scratch) -> T) -> T {
+        let idle = self.idle_scratch.lock().pop();
+        let mut scratch = idle.unwrap_or_else(|| Scratch {
+            model: self.stages.get_model().init_scratch(),
+            splitter: PreTokenizerScratch::default(),
+            words: Vec::new(),
+        });
+        let result = work(&mut scratch);
+        if text_bytes <= MAX_RETAINED_BYTES {
+            self.idle_scratch.lock().push(scratch);
+        }
+        result
+    }
+
+    fn encode_parts(&self, parts: &[Part], scratch: &mut Scratch, ids: &mut Vec<PipelineToken>) -> Result<()> {
+        for part in parts {
+            match part {
+                Part::Token(id) => ids.push((*id).into()),
+                Part::Cached(known) => ids.extend(known.iter().copied().map(PipelineToken::from)),
+                Part::New(stretch, key) => {
+                    let start = ids.len();
+                    self.encode_stretch(stretch, scratch, ids)?;
+                    if let Some(key) = key {
+                        self.cache.insert(*key, PipelineToken::cast_slice(&ids[start..]));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn encode_stretch(&self, stretch: &Stretch, scratch: &mut Scratch, ids: &mut Vec<PipelineToken>) -> Result<()> {
+        let (normalizers, metaspace) = normalizers(&self.stages);
+        let offset = usize::from(!stretch.opens_prompt); // the stages only ask whether it is zero
+        let normalized = normalize_all(normalizers, stretch.text, offset)?;
+        for segment in SpecialSegmentIterator::new(&normalized, &self.added, true, stretch.has_plain) {
+            match segment {
+                Segment::SpecialToken(id) => ids.push(id.into()),
+                Segment::Text { text, input_offset } => {
+                    let mut text = normalize_all(metaspace, text, offset + input_offset)?;
+                    if self.prefix_space && !text.starts_with(' ') {
+                        text = Cow::Owned(format!(" {text}"));
+                    }
+                    self.encode_words(&text, scratch, ids)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn encode_words(&self, text: &str, scratch: &mut Scratch, ids: &mut Vec<PipelineToken>) -> Result<()> {
+        u32::try_from(text.len()).map_err(|_| "the text is longer than 4 GiB")?; // a `Span` could not address it
+        scratch.words.clear();
+        match &self.word_cuts {
+            Some(cuts) => cuts.cut(text, &mut scratch.words),
+            None => self.splitter.pre_tokenize(text, &mut scratch.splitter, &mut scratch.words)?,
+        }
+        ids.reserve(scratch.words.len());
+        let start = ids.len();
+        self.stages.get_model().tokenize_spans(text, &scratch.words, &mut scratch.model, ids)?;
+        match &self.gaps {
+            Some(gaps)
+                if PipelineToken::cast_slice(&ids[start..]).iter().copied().max() >= Some(gaps.first_stand_in) =>
+            {
+                ids.truncate(start);
+                self.encode_words_with_gaps(text, gaps, scratch, ids)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A character is left out after words are split and before they are merged, so its neighbours may merge.
+    fn encode_words_with_gaps(
+        &self,
+        text: &str,
+        gaps: &Gaps,
+        scratch: &mut Scratch,
+        ids: &mut Vec<PipelineToken>,
+    ) -> Result<()> {
+        let is_left_out = |c: char| gaps.unknown.is_none() && c.is_ascii() && gaps.bytes.contains(&(c as u8));
+        let mut tokens = Vec::new();
+        for span in &scratch.words {
+            let word = text[span.range()].replace(is_left_out, "");
+            if !word.is_empty() {
+                self.stages.get_model().tokenize_pipeline(&word, &mut scratch.model, &mut tokens)?;
+            }
+        }
+        let real =
+            |token: PipelineToken| if token.id() < gaps.first_stand_in { Some(token.id()) } else { gaps.unknown };
+        ids.extend(tokens.into_iter().filter_map(real).map(PipelineToken::from));
+        Ok(())
+    }
+}
+
+/// Loading frees several times what it keeps, in blocks so small that glibc would hold on to them.
+fn release_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        unsafe extern "C" {
+            safe fn malloc_trim(pad: usize) -> i32;
+        }
+        malloc_trim(0);
+    }
+}
+
+/// An added token has the model's id for it, or else the next free one.
+fn added_ids(file: &TokenizerFile) -> FxHashMap<&str, u32> {
+    let mut ids = FxHashMap::default();
+    let mut next = next_id(&file.ids);
+    for token in &file.added {
+        ids.entry(token.content.as_str()).or_insert_with(|| {
+            let id = file.ids.get(&token.content).copied().unwrap_or(next);
+            next = next.max(id.saturating_add(1));
+            id
+        });
+    }
+    ids
+}
+
+/// The file's own normalizers, and the one that the library makes of a `Metaspace` pre-tokenizer.
+fn normalizers(stages: &PipelineTokenizer) -> (&[PipelineNormalizer], &[PipelineNormalizer]) {
+    let all = stages.get_normalizers();
+    all.split_at(all.len() - usize::from(matches!(all.last(), Some(PipelineNormalizer::Metaspace(_)))))
+}
+
+fn overlapping(ranges: &[Range<usize>], span: Range<usize>) -> Option<&Range<usize>> {
+    ranges.get(ranges.partition_point(|range| range.end <= span.start)).filter(|range| range.start < span.end)
+}
+
+/// Finds the added tokens that lie outside the plain ranges.
+struct Outside<'a> {
+    added: &'a AddedVocabulary,
+    plain: &'a [Range<usize>],
+}
+
+impl PipelinePatternMatcher for Outside<'_> {
+    fn extract_next(&self, text: &[u8], mut from: usize, normal: bool, skip: bool) -> Option<((usize, usize), u32)> {
+        loop {
+            let found @ ((start, end), _) = self.added.extract_next(text, from, normal, skip)?;
+            match overlapping(self.plain, start..end) {
+                Some(range) => from = range.end,
+                None => return Some(found),
+            }
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! A decoder per engine. To add one, write its module and name it in `decoder`.
+
+mod scheduler;
+mod sglang_native;
+mod trtllm;
+mod vllm_http;
+
+use super::status::Status;
+use super::step::Step;
+
+/// Reads the messages of one streamed generation, in order.
+pub trait Decoder: Send {
+    fn decode(&mut self, message: &[u8]) -> Result<Step, Status>;
+}
+
+pub fn decoder(name: &str) -> Option<Box<dyn Decoder>> {
+    Some(match name {
+        "sglang" => Box::new(scheduler::Sglang),
+        "vllm" => Box::new(scheduler::Vllm),
+        "trtllm" => Box::new(trtllm::Trtllm),
+        "mlx" => Box::new(scheduler::Mlx),
+        "tokenspeed" => Box::new(scheduler::Tokenspeed),
+        "sglang_http" => Box::<sglang_native::Http>::default(),
+        "sglang_runtime" => Box::<sglang_native::Runtime>::default(),
+        "vllm_http" => Box::<vllm_http::VllmHttp>::default(),
+        _ => return None,
+    })
+}

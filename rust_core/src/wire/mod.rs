@@ -1,0 +1,10 @@
+//! From a worker's bytes to neutral steps: HTTP/2, gRPC framing, server-sent events, and a decoder per engine.
+
+pub mod connection;
+pub mod dialects;
+mod frames;
+mod pipe;
+pub mod sse;
+pub mod status;
+pub mod step;
+pub mod varints;
