@@ -1,0 +1,306 @@
+from asyncio import Future
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, TypeAlias, final
+
+DESCRIPTORS: bytes
+
+def nests_deeper(json: bytes, limit: int) -> bool:
+    """Whether arrays and objects nest more than `limit` deep. The text need not be valid."""
+
+def count_items(json: bytes) -> int:
+    """Those of all arrays and objects together, with an empty one counting as one item."""
+
+@final
+class TokenIds:
+    """Immutable. An id that is negative or past int32 is a ValueError."""
+
+    def __new__(cls, ids: Iterable[int]) -> TokenIds: ...
+    def __len__(self) -> int: ...
+    def __add__(self, other: TokenIds, /) -> TokenIds: ...
+    def __radd__(self, other: TokenIds, /) -> TokenIds: ...
+    def tolist(self) -> list[int]: ...
+    def largest(self) -> int | None: ...
+    def count(self, id: int) -> int: ...
+    def to_protobuf(self, path: tuple[int, ...]) -> bytes: ...
+    def to_json(self) -> bytes: ...
+
+@final
+class Vector:
+    """Immutable 32-bit floats."""
+
+    def __new__(cls, values: Sequence[float]) -> Vector: ...
+    @staticmethod
+    def from_protobuf(message: bytes, field: int) -> Vector:
+        """A message's repeated float field. A ValueError if the message is malformed."""
+
+    def __len__(self) -> int: ...
+    def is_finite(self) -> bool: ...
+    def shortened(self, dimensions: int) -> Vector:
+        """The leading values, scaled to a length of one."""
+
+    def tolist(self) -> list[float]: ...
+    def to_json(self) -> bytes: ...
+    def to_base64(self) -> str:
+        """Of the little-endian bytes."""
+
+    def to_protobuf(self, field: int) -> bytes: ...
+
+# Tokenizing
+
+@final
+class Tokenizer:
+    """Safe to share between threads. A file or text that cannot be read is a ValueError."""
+
+    def __new__(cls, json: str | bytes, cache_bytes: int) -> Tokenizer: ...
+    def encode(self, text: str, add_special_tokens: bool) -> TokenIds: ...
+    def encode_if_quick(self, text: str, add_special_tokens: bool, max_uncached: int) -> TokenIds | None:
+        """None if more than `max_uncached` bytes of the text would have to be tokenized."""
+
+    def encode_pieces(self, pieces: list[str]) -> TokenIds:
+        """The ids of the pieces joined, where those at odd indexes are plain text whatever tokens they spell."""
+
+    def encode_pair(self, first: str, second: str) -> tuple[TokenIds, TokenIds]:
+        """The ids, with special tokens, and their type ids."""
+
+    def decode(self, ids: TokenIds, skip_special_tokens: bool) -> str: ...
+    def token_to_id(self, token: str) -> int | None: ...
+    def id_to_token(self, id: int) -> str | None: ...
+    def token_bytes(self, id: int) -> bytes:
+        """The token as it reads in mid-text; empty for an unknown id."""
+
+    @property
+    def vocab_size(self) -> int:
+        """The largest id plus one."""
+
+    @property
+    def cached_bytes(self) -> int: ...
+
+@final
+class Detokenizer:
+    """Text token by token, continuing the prompt `context`. Special tokens named in `markers` are never skipped."""
+
+    def __new__(
+        cls,
+        tokenizer: Tokenizer,
+        skip_special_tokens: bool,
+        context: TokenIds | None = None,
+        markers: list[str] | None = None,
+    ) -> Detokenizer: ...
+    def push(self, id: int) -> str: ...
+    def finish(self) -> str: ...
+
+# Output formats
+
+@final
+class OutputMachine:
+    """The states and rules of a format, from the JSON that `smg.formats` writes. A bad pattern is a ValueError."""
+
+    def __new__(cls, description: bytes) -> OutputMachine: ...
+
+@final
+class OutputParser:
+    """A parser in its starting state, which each choice copies. `tools` gives each parameter's JSON types."""
+
+    def __new__(
+        cls, machine: OutputMachine, start: str, tools: dict[str, dict[str, list[str]]], single_call: bool
+    ) -> OutputParser: ...
+    @property
+    def markers(self) -> list[str]: ...
+    def run(self, chunks: list[str]) -> tuple[list[list[tuple[str, str, str | None]]], bool]:
+        """The (kind, text, id) pieces of each chunk and then of the end, and whether a call was cut short."""
+
+    def count(self, text: str, chunk_bytes: int) -> int:
+        """How many pieces the text makes in chunks of that size. It builds no objects, so it can be timed."""
+
+# Images
+
+def decode_base64(text: str, start: int) -> bytes:
+    """Decodes from byte `start`: either alphabet, with or without padding, line breaks and percent-escapes."""
+
+def encode_base64(data: bytes) -> bytes: ...
+def blake3_hex(data: bytes) -> str: ...
+
+@final
+class Raster:
+    """Immutable pixels. It borrows the memory of a Pillow RGB image, which must not change afterwards."""
+
+    def __new__(cls, image: object) -> Raster: ...
+    @property
+    def size(self) -> tuple[int, int]: ...
+    def resize(self, size: tuple[int, int], resample: int, height_first: bool) -> Raster: ...
+    def place(self, size: tuple[int, int], corner: tuple[int, int], fill: tuple[int, ...]) -> Raster:
+        """A canvas of `fill` with this image at `corner`, which may lie outside: pads and crops."""
+
+@final
+class PixelPacker:
+    """Writes each level as `(level * scale - mean) / std`, little-endian; as `uint8`, unchanged."""
+
+    def __new__(cls, dtype: str, scale: float, mean: tuple[float, ...], std: tuple[float, ...]) -> PixelPacker: ...
+    def pack(self, image: Raster, patch: tuple[int, int], merge: int = 1, frames: int = 1) -> bytes:
+        """`[patch, channel, frame, y, x]`, with the patches of each `merge` by `merge` square together."""
+
+    def pack_interpolated(self, image: Raster, side: int) -> bytes:
+        """One square tile of the whole image, as torch's bicubic `interpolate` makes it."""
+
+@final
+class PlaceholderExpander:
+    """`newlines` holds the tokens for one, two, three... newlines, which join across a replacement's edges."""
+
+    def __new__(cls, placeholder: int, image_token: int, newlines: list[int]) -> PlaceholderExpander: ...
+    def expand(self, ids: TokenIds, replacements: list[TokenIds]) -> tuple[TokenIds, list[list[tuple[int, int]]]]:
+        """The new ids, and each image's runs of `image_token` as offset and length."""
+
+# Routing
+
+POLICIES: tuple[str, ...]
+
+@final
+class Router:
+    """Chooses among the targets of one role. Slots are never reused, and only `choose` refuses a removed one."""
+
+    def __new__(cls, policy: str, index_bytes: int) -> Router: ...
+    @property
+    def index_bytes_used(self) -> int: ...
+    def add(self, name: str) -> int:
+        """A slot for a worker or one of its ranks. Every replica of the gateway must give it the same name."""
+
+    def remove(self, slot: int) -> None: ...
+    def forget(self, slot: int) -> None:
+        """Drops what is known of the target's cache, and its place in the KV event stream."""
+
+    def load(self, slot: int) -> int:
+        """The leases that are not yet released."""
+
+    def set_outside_load(self, slot: int, requests: int) -> None:
+        """The requests that the gateway's other processes have in flight on the target."""
+
+    def choose(
+        self, candidates: Sequence[int], ids: TokenIds, key: str | None = None, images: Sequence[tuple[int, str]] = ...
+    ) -> Lease:
+        """`key` is for consistent hashing. `images` has the placeholder id and digest of each image in `ids`."""
+
+    def apply_kv_events(self, slots: Sequence[int], batch: bytes) -> None:
+        """Takes a KvEventBatch, and a slot for each rank or one for all. After a ValueError, forget and resubscribe."""
+
+@final
+class Lease:
+    """One request's share of a target's load. Dropping it releases it, and both methods may be called again."""
+
+    @property
+    def slot(self) -> int: ...
+    @property
+    def predicted_cached(self) -> int:
+        """Prompt tokens. 0 unless `cache_aware` had several candidates."""
+
+    def prefilled(self) -> None: ...
+    def release(self) -> None: ...
+
+# Replies and connections
+
+# A gRPC status code, its message, and whether the worker is still generating and must be told to stop.
+_Ended: TypeAlias = Future[tuple[int, str, bool]]
+
+@final
+class Reply:
+    """One request's answer: `n` choices for each prompt. It collects for `whole` unless told to `stream_to`."""
+
+    def __new__(
+        cls,
+        tokenizer: Tokenizer,
+        prompts: list[tuple[TokenIds, bool, str, bool]],  # ids, output continues them, echo, counted by the worker
+        encoder: str,
+        options: bytes,  # JSON, for the encoder
+        *,
+        n: int,
+        stops: list[str],
+        stop_ids: list[int],
+        keep_stop: bool,
+        skip_special_tokens: bool,
+        min_tokens: int,
+        max_tokens: int,
+        logprobs: int | None,
+        prompt_logprobs: bool,
+        parser: OutputParser | None,
+    ) -> Reply: ...
+    def stream_to(
+        self,
+        write: Callable[[bytes], object],
+        framing: Literal["chunked", "sse", "counted"],
+        head: Callable[[], bytes] | None = None,
+    ) -> None:
+        """Events are server-sent, in HTTP chunks or bare, or each behind its length (four bytes, little-endian)."""
+
+    def pause(self) -> None:
+        """Output waits, at a few bytes a token, until `resume`."""
+
+    def resume(self) -> None: ...
+    def fail(self, error: str) -> None:
+        """Ends a stream that has begun with this JSON as an error event."""
+
+    def close(self) -> None:
+        """Nobody is listening any more. Each leg ends at its next message."""
+
+    def whole(self) -> bytes: ...
+    def generated(self, index: int) -> TokenIds: ...
+    def awaits_prompt_logprobs(self, index: int) -> bool: ...
+    def restart(self, index: int) -> bool:
+        """Forgets a choice's output, unless the client has seen some of it."""
+
+    def take_prefill(self, index: int, decoder: str, messages: list[bytes]) -> None:
+        """Takes the prompt's counts and logprobs from a prefill worker. A ValueError if they tell of a failure."""
+
+    @property
+    def has_begun(self) -> bool: ...
+    @property
+    def usage(self) -> tuple[int, int, int]:
+        """Prompt, cached and completion tokens."""
+
+    @property
+    def timing(self) -> tuple[float, float] | None:
+        """Seconds until the first token, and from it to the latest."""
+
+@final
+class Leg:
+    """One worker's stream, feeding one choice. The lease is marked prefilled at the first token."""
+
+    def __new__(
+        cls, reply: Reply, index: int, decoder: str, owes_prompt_logprobs: bool, lease: Lease | None, ended: _Ended
+    ) -> Leg: ...
+    def feed(self, message: bytes) -> None: ...
+    def feed_events(self, pieces: list[bytes]) -> None:
+        """Takes the next pieces of a stream of server-sent events, cut anywhere."""
+
+    def end(self, code: int, detail: str) -> None:
+        """The worker's stream is over, with this gRPC status."""
+
+    def expire(self, first_token: float, stall: float) -> None:
+        """Ends the leg if its worker has been silent for longer than these seconds."""
+
+    def detach(self) -> None: ...
+
+def http_failure(status: int, body: bytes) -> tuple[int, str]:
+    """An engine's HTTP error, as a gRPC status code and a message."""
+
+@final
+class Connection:
+    """A gRPC client connection without a socket."""
+
+    def __new__(cls, authority: str, secure: bool) -> Connection: ...
+    def start(
+        self,
+        path: str,
+        metadata: Sequence[tuple[str, str]],
+        parts: Sequence[bytes],
+        receiver: Leg | tuple[Callable[[bytes], object], _Ended],
+    ) -> int:
+        """The request is the parts joined. The receiver also hears of a failure to start."""
+
+    def cancel(self, call: int) -> None: ...
+    def advance(self, received: bytes | None = None) -> None: ...
+    def take_outbound(self) -> tuple[bytes, bool]:
+        """The bytes to send, and whether the next `advance` may have more."""
+
+    def fail(self, reason: str) -> None: ...
+    @property
+    def failure(self) -> str | None:
+        """Why the connection takes no more calls."""

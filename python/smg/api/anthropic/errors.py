@@ -1,0 +1,21 @@
+"""Anthropic's error shape."""
+
+from smg.chat import Json
+from smg.errors import GatewayError
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def error_body(error: GatewayError) -> Json:
+    kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    # Claude Code compacts its conversation when it reads these words.
+    prefix = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    return {"type": "error", "error": {"type": kind, "message": prefix + error.message}}

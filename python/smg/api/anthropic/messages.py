@@ -1,0 +1,114 @@
+"""POST /v1/messages."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from smg.api.anthropic.conversation import Block, Messages, Tools, conversation
+from smg.api.body import Body
+from smg.api.options import Count, Fraction, Positive, Stops, one_constraint
+from smg.chat import Chat, Json
+from smg.errors import invalid
+from smg.request import Request, Sampling, ToolChoice, new_id
+
+_SPELLINGS = {"prompts": "messages", "images": "messages"}
+_UNSUPPORTED = {"mcp_servers": "Declare their tools in `tools`.", "container": ""}
+
+
+class _Thinking(Struct):
+    type: str
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class _OutputConfig(Struct):
+    format: _Format | None = None
+    effort: str | None = None
+
+
+class _Conversation(Struct, kw_only=True):
+    messages: Messages
+    model: str | None = None
+    system: str | list[Block] | None = None
+    tools: Tools | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    chat_template_kwargs: Json | None = None
+
+    def chat(self) -> Chat:
+        chat = conversation(self.system, self.messages, self.tools)
+        effort = self.output_config.effort if self.output_config else None
+        if self.thinking:
+            chat.ask_to_reason(self.thinking.type != "disabled", effort)
+        elif effort:
+            chat.template_kwargs["reasoning_effort"] = effort
+        chat.template_kwargs |= self.chat_template_kwargs or {}
+        return chat
+
+
+class _Create(_Conversation, kw_only=True):
+    max_tokens: Positive
+    stream: bool | None = None
+    stop_sequences: Stops | None = None
+    temperature: Fraction | None = None
+    top_p: Fraction | None = None
+    top_k: Count | None = None
+    tool_choice: _ToolChoice | None = None
+    output_format: _Format | None = None
+
+
+_CREATE = Body(_Create, _UNSUPPORTED)
+_COUNT = Body(_Conversation, _UNSUPPORTED)
+
+
+def parse(raw: bytes) -> Request:
+    body = _CREATE.parse(raw)
+    formats = {
+        "output_config.format": body.output_config and body.output_config.format,
+        "output_format": body.output_format,
+    }
+    constraint = one_constraint({field: ("json_schema", form.schema) for field, form in formats.items() if form})
+    return Request(
+        model=body.model,
+        prompts=[body.chat()],
+        sampling=Sampling(temperature=body.temperature, top_p=body.top_p, top_k=body.top_k, constraint=constraint),
+        max_tokens=body.max_tokens,
+        stops=body.stop_sequences or [],
+        tool_choice=_tool_choice(body.tool_choice) if body.tool_choice else ToolChoice(),
+        stream=bool(body.stream),
+        encoder="anthropic",
+        encoder_options={"id": f"msg_{new_id()}"},
+        spellings=_SPELLINGS,
+    )
+
+
+def parse_count(raw: bytes) -> Request:
+    """A request that is only ever turned into a prompt."""
+    body = _COUNT.parse(raw)
+    return Request(
+        model=body.model,
+        prompts=[body.chat()],
+        sampling=Sampling(),
+        max_tokens=0,
+        stream=False,
+        encoder="anthropic",
+        encoder_options={},
+        spellings=_SPELLINGS,
+    )
+
+
+def _tool_choice(choice: _ToolChoice) -> ToolChoice:
+    if choice.type == "tool":
+        if not choice.name:
+            raise invalid("tool_choice.name", "is required.")
+        return ToolChoice("required", choice.name, False)
+    return ToolChoice("required" if choice.type == "any" else choice.type, None, not choice.disable_parallel_tool_use)

@@ -1,0 +1,110 @@
+"""The HTTP listeners: each request finds its route, and ends in one place."""
+
+import asyncio
+import logging
+import ssl
+
+from aiohttp import web
+
+from smg.api.access import tls_context
+from smg.api.http import info
+from smg.api.http.calls import CALLS
+from smg.api.http.connection import ClientConnection
+from smg.api.http.exchange import Exchange
+from smg.api.http.guard import Guard
+from smg.api.http.routes import error_body_for, find_handler
+from smg.errors import GatewayError, Kind, cannot_listen
+from smg.pipeline import Pipeline
+from smg.telemetry.record import ID_HEADER, Record
+
+_BACKLOG = 8192
+_log = logging.getLogger(__name__)
+
+
+class HttpServer:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._guard = Guard(pipeline.config)
+        self._server = web.Server(self._handle, handler_cancellation=True)
+        self._metrics_server = web.Server(self._handle_scrape, handler_cancellation=True)
+        self._listeners: list[asyncio.Server] = []
+
+    async def start(self) -> int:
+        """Returns the port."""
+        config = self._pipeline.config
+        port = await self._listen(self._server, config.port, tls_context(config))
+        if config.prometheus_port is not None:
+            metrics_port = await self._listen(self._metrics_server, config.prometheus_port, None)
+            _log.info("Metrics are on port %d", metrics_port)
+        return port
+
+    async def _listen(self, server: web.Server, port: int, tls: ssl.SSLContext | None) -> int:
+        config = self._pipeline.config
+        try:
+            listener = await asyncio.get_running_loop().create_server(
+                lambda: ClientConnection(server, config),
+                config.host,
+                port,
+                backlog=_BACKLOG,
+                ssl=tls,
+                reuse_port=config.processes > 1,
+            )
+        except OSError as error:
+            raise cannot_listen(config.host, port, error) from None
+        self._listeners.append(listener)
+        return int(listener.sockets[0].getsockname()[1])
+
+    def has_unsent(self) -> bool:
+        """Whether some client has yet to take the end of a reply, which an exit would lose."""
+        return any(each.transport and each.transport.get_write_buffer_size() for each in self._server.connections)
+
+    async def stop(self) -> None:
+        for listener in self._listeners:
+            listener.close()
+        for server in (self._server, self._metrics_server):
+            server.pre_shutdown()
+            await server.shutdown(1.0)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        exchange, pipeline, headers = Exchange(request), self._pipeline, request.headers
+        record = Record(headers.get(ID_HEADER))
+        exchange.headers[ID_HEADER] = record.id
+        record.begin(
+            CALLS.get(request.path.rstrip("/")) if request.method == "POST" else None, headers, pipeline.tracer
+        )
+        try:
+            try:
+                if pipeline.draining:
+                    exchange.keep_alive = False
+                if self._guard.admit(exchange):
+                    if record.call:
+                        pipeline.check_open()
+                    await find_handler(exchange)(pipeline, exchange)
+            except ConnectionError:
+                raise
+            except Exception as error:
+                _refuse(exchange, record.fail(error))
+            response = await exchange.finish()
+            record.succeed()
+            return response
+        except asyncio.CancelledError:
+            if not (cut := record.cut_off_error()):
+                raise
+            exchange.keep_alive = False
+            _refuse(exchange, record.fail(cut))
+            return await exchange.finish()
+        finally:
+            record.end()
+            exchange.close()
+
+    async def _handle_scrape(self, request: web.BaseRequest) -> web.StreamResponse:
+        exchange = Exchange(request)
+        if request.path == "/metrics":
+            await info.metrics(self._pipeline, exchange)
+        else:
+            _refuse(exchange, GatewayError(Kind.NOT_FOUND, "This port serves only /metrics."))
+        return await exchange.finish()
+
+
+def _refuse(exchange: Exchange, error: GatewayError) -> None:
+    exchange.send_error(error, error_body_for(exchange.request.path, error))

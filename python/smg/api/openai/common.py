@@ -1,0 +1,131 @@
+"""The fields that chat and text completions share."""
+
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from smg.api.options import ANY_OBJECT, Count, Name, Positive, SamplingOptions, Schema, any_of, one_constraint
+from smg.chat import Chat, Json
+from smg.errors import invalid
+from smg.request import Plain, Request, new_id
+
+# Options of OpenAI's or of an engine's own server that would change the answer, and that no worker can be told of.
+UNSUPPORTED = {
+    "allowed_token_ids": "Use `logit_bias`.",
+    "bad_words": "Use `logit_bias`.",
+    "cache_salt": "",
+    "custom_logit_processor": "",
+    "logits_processors": "",
+    "lora_path": "",
+    "priority": "",
+    "prompt_logprobs": "Use `echo` with `logprobs` on /v1/completions.",
+    "return_hidden_states": "",
+    "return_tokens_as_token_ids": "Use `return_token_ids`.",
+    "stop_regex": "Use `stop`.",
+    "truncate_prompt_tokens": "",
+    "use_beam_search": "",
+}
+
+
+class _NamedSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class _ResponseFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: _NamedSchema | None = None
+    format: Json | None = None  # this and the two below are a structural tag's
+    structures: list[Json] | None = None
+    triggers: list[str] | None = None
+
+    def constraint(self) -> tuple[str, Schema | None]:
+        if self.type == "structural_tag":
+            parts = {"format": self.format, "structures": self.structures, "triggers": self.triggers}
+            return self.type, {"type": self.type} | {name: part for name, part in parts.items() if part is not None}
+        if self.type != "json_schema":
+            return "json_schema", ANY_OBJECT if self.type == "json_object" else None
+        if self.json_schema is None or self.json_schema.schema is None:
+            raise invalid("response_format.json_schema.schema", "is required.")
+        return "json_schema", self.json_schema.schema
+
+
+class _StructuredOutputs(Struct):
+    """vLLM's spelling."""
+
+    schema: Schema | None = field(default=None, name="json")
+    regex: str | None = None
+    grammar: str | None = None
+    choice: list[str] | None = None
+    json_object: bool | None = None
+    structural_tag: str | None = None
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class CompletionOptions(SamplingOptions, kw_only=True):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    max_completion_tokens: Positive | None = None
+    min_tokens: Count | None = None
+    best_of: Count | None = None
+    include_stop_str_in_output: bool | None = None
+    return_token_ids: bool | None = None
+    prompt_cache_key: Name | None = None
+    routed_dp_rank: Count | None = None
+    response_format: _ResponseFormat | None = None
+    structured_outputs: _StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
+    guided_choice: list[str] | None = None
+
+    def constraints(self) -> dict[str, tuple[str, Schema | None]]:
+        offered = super().constraints()
+        offered["guided_json"] = "json_schema", self.guided_json
+        offered["guided_regex"] = "regex", self.guided_regex
+        offered["guided_grammar"] = "ebnf", self.guided_grammar
+        offered["guided_choice"] = "regex", any_of(self.guided_choice)
+        if self.response_format:
+            offered["response_format"] = self.response_format.constraint()
+        if outputs := self.structured_outputs:
+            offered["structured_outputs.json"] = "json_schema", outputs.schema
+            offered["structured_outputs.json_object"] = "json_schema", ANY_OBJECT if outputs.json_object else None
+            offered["structured_outputs.regex"] = "regex", outputs.regex
+            offered["structured_outputs.grammar"] = "ebnf", outputs.grammar
+            offered["structured_outputs.choice"] = "regex", any_of(outputs.choice)
+            offered["structured_outputs.structural_tag"] = "structural_tag", outputs.structural_tag
+        return offered
+
+    def request(self, encoder: str, id_prefix: str, prompts: Sequence[Chat | Plain], max_tokens: int | None) -> Request:
+        if (self.best_of or 0) > (self.n or 1):
+            raise invalid("best_of", "is not supported. Ask for `n` choices and their logprobs.")
+        include_usage = bool(self.stream_options and self.stream_options.include_usage)
+        return Request(
+            model=self.model,
+            prompts=prompts,
+            sampling=self.sampling(self.temperature, self.min_tokens, self.seed, one_constraint(self.constraints())),
+            max_tokens=self.max_completion_tokens or max_tokens,
+            n=self.n or 1,
+            stops=self.stops(),
+            stop_ids=self.stop_token_ids or (),
+            keep_stop=bool(self.include_stop_str_in_output or self.no_stop_trim),
+            skip_special_tokens=self.skip_special_tokens is not False,
+            routing_key=self.prompt_cache_key,
+            rank=self.routed_dp_rank,
+            stream=bool(self.stream),
+            encoder=encoder,
+            encoder_options={
+                "id": id_prefix + new_id(),
+                "created": int(time.time()),
+                "include_usage": include_usage,
+                "continuous_usage": bool(self.stream_options and self.stream_options.continuous_usage_stats),
+                "return_token_ids": bool(self.return_token_ids),
+            },
+        )

@@ -1,0 +1,93 @@
+"""A response's tools. The model sees each as a plain function."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from smg.api.options import MAX_TOOLS
+from smg.chat import Json
+from smg.errors import invalid
+from smg.request import ToolChoice
+
+_HOSTED = "which is not served here. Declare it as a `function` tool, and run it in the client."
+
+
+class Tool(Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: Json | None = None  # a custom tool's
+    tools: "list[Tool] | None" = None  # a namespace's
+    namespace: str | None = None  # only where a choice names a tool
+
+
+class Choice(Tool, omit_defaults=True):
+    mode: Literal["auto", "required"] | None = None
+
+
+Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
+AnyChoice = Literal["none", "auto", "required"] | Choice
+
+
+def flat_name(namespace: str | None, name: str | None) -> str:
+    return f"{namespace}__{name}" if namespace else name or ""
+
+
+class Toolbox:
+    def __init__(self, tools: list[Tool]) -> None:
+        self.functions: dict[str, Json] = {}
+        self.originals: dict[str, Json] = {}  # what the encoder needs to turn a function's call back
+        for index, tool in enumerate(tools):
+            if tool.type != "namespace":
+                self._add(f"tools[{index}]", tool, None)
+                continue
+            for place, member in enumerate(tool.tools or ()):
+                self._add(f"tools[{index}].tools[{place}]", member, tool)
+        if len(self.functions) > MAX_TOOLS:
+            raise invalid("tools", f"has {len(self.functions)} tools in all, and the limit is {MAX_TOOLS}.")
+
+    def choose(self, choice: AnyChoice, parallel: bool) -> ToolChoice:
+        """A list of allowed tools also takes the others away."""
+        if isinstance(choice, str):
+            return ToolChoice(choice, None, parallel)
+        if choice.type != "allowed_tools":
+            return ToolChoice("required", self._find(choice), False)
+        allowed = {self._find(tool) for tool in choice.tools or ()}
+        self.functions = {name: function for name, function in self.functions.items() if name in allowed}
+        return ToolChoice(choice.mode or "auto", None, parallel)
+
+    def _find(self, tool: Tool) -> str:
+        if tool.type not in ("function", "custom"):
+            raise invalid("tool_choice", f"has the type {tool.type[:50]!r}, {_HOSTED}")
+        if (name := flat_name(tool.namespace, tool.name)) not in self.functions:
+            raise invalid("tool_choice", f"names the tool {name[:200]!r}, which is not among `tools`.")
+        return name
+
+    def _add(self, field: str, tool: Tool, within: Tool | None) -> None:
+        if tool.type not in ("function", "custom"):
+            raise invalid(f"{field}.type", f"is {tool.type[:50]!r}, {_HOSTED}")
+        if not tool.name:
+            raise invalid(f"{field}.name", "is required.")
+        namespace, is_custom = within.name if within else None, tool.type == "custom"
+        if (name := flat_name(namespace, tool.name)) in self.functions:
+            raise invalid(f"{field}.name", "is the name of an earlier tool.")
+        parameters = _free_text(tool.format or {}) if is_custom else tool.parameters
+        function = {
+            "name": name,
+            "description": "\n\n".join(filter(None, (within.description if within else None, tool.description))),
+            "parameters": parameters or {"type": "object", "properties": {}},
+        }
+        self.functions[name] = {"type": "function", "function": function}
+        if namespace or is_custom:
+            self.originals[name] = {"name": tool.name, "namespace": namespace, "custom": is_custom}
+
+
+def _free_text(form: Json) -> Json:
+    """Open models call only functions, so a custom tool's text is an argument, and its grammar a description."""
+    description = "The tool's input, as plain text."
+    if form.get("type") == "grammar":
+        description += f" It must match this {form.get('syntax')} grammar:\n{form.get('definition')}"
+    properties = {"input": {"type": "string", "description": description}}
+    return {"type": "object", "properties": properties, "required": ["input"]}

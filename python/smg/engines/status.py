@@ -1,0 +1,64 @@
+"""A worker's failure, and whose fault it is."""
+
+from enum import IntEnum
+
+from smg.errors import GatewayError, Kind
+
+
+class Code(IntEnum):
+    """gRPC's status codes."""
+
+    OK = 0
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    OUT_OF_RANGE = 11
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+
+_KINDS: dict[int, Kind] = {
+    Code.INVALID_ARGUMENT: Kind.INVALID,
+    Code.FAILED_PRECONDITION: Kind.INVALID,  # SGLang, for a grammar that it cannot compile
+    Code.OUT_OF_RANGE: Kind.INVALID,
+    Code.NOT_FOUND: Kind.NOT_FOUND,
+    Code.RESOURCE_EXHAUSTED: Kind.BUSY,
+    Code.DEADLINE_EXCEEDED: Kind.TIMEOUT,
+    Code.UNAVAILABLE: Kind.UNAVAILABLE,
+}
+_VERBS = {
+    Kind.INVALID: "refused the request",
+    Kind.NOT_FOUND: "refused the request",
+    Kind.TOO_LARGE: "takes no message this large",
+    Kind.BUSY: "is busy",
+}
+_MAX_DETAIL = 2000
+
+
+class WorkerError(GatewayError):
+    def __init__(self, status: int, detail: str) -> None:
+        kind = _KINDS.get(status, Kind.WORKER)
+        # gRPC has one code for "busy" and "too large", and SGLang another for "busy" and "down".
+        if kind is Kind.BUSY and "larger than max" in detail.lower():
+            kind = Kind.TOO_LARGE
+        elif kind is Kind.UNAVAILABLE and "queue" in detail.lower():
+            kind = Kind.BUSY
+        self.engine: object = None  # the connection that it came from, once that is known
+        self.grpc_status, self.detail = status, detail[:_MAX_DETAIL] or f"gRPC status {status}"
+        super().__init__(kind, f"The worker {_VERBS.get(kind, 'failed')}: {self.detail}")
+
+    @property
+    def is_workers_fault(self) -> bool:
+        return self.status >= 500
+
+    @property
+    def another_may_succeed(self) -> bool:
+        return self.is_workers_fault or self.kind is Kind.BUSY

@@ -1,0 +1,76 @@
+"""TensorRT-LLM's gRPC service."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from smg import protos
+from smg.engines.base import SAMPLING, EngineInfo, Feature, ImageSupport, Job
+from smg.engines.grpc_engine import GrpcEngine, first_positive, with_ids
+from smg.engines.image_fields import framed
+from smg.images import ImageFile, PreparedImages
+
+_GUIDE_TYPES = {
+    "json_schema": "GUIDE_TYPE_JSON_SCHEMA",
+    "regex": "GUIDE_TYPE_REGEX",
+    "ebnf": "GUIDE_TYPE_EBNF_GRAMMAR",
+    "structural_tag": "GUIDE_TYPE_STRUCTURAL_TAG",
+}
+# Its prompt logprobs come in the last message, which a reply cut at a stop string never gets.
+_FEATURES = SAMPLING | {Feature.SEED, Feature.MIN_TOKENS, Feature.CONSTRAINT, Feature.PROMPT_LOGPROBS}
+
+
+class Trtllm(GrpcEngine):
+    decoder = "trtllm"
+    service = "trtllm.TrtllmService"
+    messages = protos.trtllm
+
+    async def describe(self) -> EngineInfo:
+        model = await self._unary("GetModelInfo")
+        return EngineInfo(
+            label="TensorRT-LLM",
+            model_name=model.model_id,
+            model_path=model.model_id,
+            tokenizer_path=model.model_id,
+            context=first_positive(model.max_seq_len, model.max_input_len),
+            vocab_size=first_positive(model.vocab_size),
+            features=_FEATURES,
+            images=ImageSupport(files=True),
+        )
+
+    async def _encode(self, job: Job, cleanups: list[Callable[[], None]]) -> list[bytes]:
+        request = self.messages.GenerateRequest(
+            request_id=job.id,
+            streaming=True,
+            max_tokens=job.max_tokens,
+            stop_token_ids=job.stop_ids,
+            ignore_eos=job.ignore_eos,
+            include_stop_token_in_output=True,  # so that usage counts it, as on the other engines
+        )
+        params = request.sampling_config
+        params.beam_width = params.num_return_sequences = 1
+        params.temperature, params.top_p, top_k, params.min_p, params.repetition_penalty = job.knobs
+        params.frequency_penalty, params.presence_penalty = job.frequency_penalty, job.presence_penalty
+        if top_k:
+            params.top_k = top_k
+        if job.min_tokens:
+            params.min_tokens = job.min_tokens
+        if job.seed is not None:
+            params.seed = job.seed % 2**64
+        if job.constraint:
+            request.guided_decoding.guide_type = _GUIDE_TYPES[job.constraint.kind]
+            request.guided_decoding.guide = job.constraint.text
+        request.output_config.exclude_input_from_output = True
+        if job.logprobs is not None:
+            request.output_config.logprobs = max(1, job.logprobs)  # some releases read 0 as "none"
+            if job.prompt_logprobs:
+                request.output_config.prompt_logprobs = max(1, job.logprobs)
+        files = () if isinstance(job.images, PreparedImages) else job.images
+        return with_ids(request, job, trtllm_files(files) if files else ())
+
+    def _says_healthy(self, answer: Any) -> bool:
+        return bool(answer.status == "OK")
+
+
+def trtllm_files(files: Sequence[ImageFile]) -> list[bytes]:
+    parts = [part for file in files for part in framed(protos.trtllm.MultimodalInput, "image_data", [file.data])]
+    return framed(protos.trtllm.GenerateRequest, "multimodal_input", parts)

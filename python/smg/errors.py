@@ -1,0 +1,45 @@
+"""The one error type. Each API words it in its own shape; nothing below `api` knows about HTTP bodies."""
+
+from enum import Enum
+
+
+class Kind(Enum):
+    """What went wrong, valued by the HTTP status that says so."""
+
+    INVALID = 400
+    UNAUTHORIZED = 401
+    FORBIDDEN = 403
+    NOT_FOUND = 404
+    WRONG_METHOD = 405
+    TOO_SLOW = 408
+    TOO_LARGE = 413
+    BUSY = 429
+    INTERNAL = 500
+    WORKER = 502
+    UNAVAILABLE = 503
+    TIMEOUT = 504
+
+
+class GatewayError(Exception):
+    """A failure that a client is told about. `param` names the request's field at fault, if one is."""
+
+    def __init__(self, kind: Kind, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.kind, self.message, self.param, self.code = kind, message, param, code
+
+    @property
+    def status(self) -> int:
+        return self.kind.value
+
+
+def invalid(param: str, problem: str, code: str | None = None) -> GatewayError:
+    """A 400 whose message starts with the field's name."""
+    return GatewayError(Kind.INVALID, f"`{param}` {problem}", param, code)
+
+
+class SetupError(Exception):
+    """A flag, file or model that the gateway cannot work with. The message tells the operator what to do."""
+
+
+def cannot_listen(host: str, port: int, error: OSError) -> SetupError:
+    return SetupError(f"Cannot listen on {host}:{port}: {error.strerror or error}")

@@ -1,0 +1,40 @@
+"""What a request needs of a worker."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from smg.engines.base import Feature
+from smg.errors import GatewayError, invalid
+from smg.fleet.worker import Worker
+
+
+class Needs(Struct, kw_only=True):
+    features: Mapping[Feature, str]  # each with the field that asked for it
+    prompt_field: str
+    tokens: int  # of context
+    tokens_wanted: int = 0  # with the whole of the reply's budget
+    prefers_seed: bool = False
+    rank: int | None = None
+    images: int = 0
+    image_tokens: int = 0  # of the largest
+
+    def refusal(self, worker: Worker) -> GatewayError | None:
+        """Why this worker cannot serve the request, whether or not it is up."""
+        assert worker.info and worker.model
+        engine, limits = worker.info.label, worker.info.images
+        for feature, field in self.features.items():
+            if feature in worker.lacks:
+                problem = f"needs {feature.value}, which {engine} does not offer for {worker.model.name}."
+                return invalid(field, problem, "unsupported_parameter")
+        if self.tokens > worker.context:
+            problem = f"is too long: it needs {self.tokens} tokens, and the maximum context length is {worker.context}."
+            return invalid(self.prompt_field, problem, "context_length_exceeded")
+        if self.rank is not None and self.rank >= worker.info.ranks:
+            return invalid(self.features[Feature.RANK], f"is {self.rank}, but there are {worker.info.ranks} ranks.")
+        if limits.max_count is not None and self.images > limits.max_count:
+            return invalid(self.prompt_field, f"has {self.images} images, and {engine} takes {limits.max_count}.")
+        if limits.max_tokens is not None and self.image_tokens > limits.max_tokens:
+            problem = f"has an image of {self.image_tokens} tokens, and {engine} takes {limits.max_tokens}."
+            return invalid(self.prompt_field, problem)
+        return None

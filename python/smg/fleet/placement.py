@@ -1,0 +1,48 @@
+"""A request's hold on a worker."""
+
+from smg._core import Lease
+from smg.engines.base import Engine
+from smg.engines.status import WorkerError
+from smg.fleet.worker import Worker
+from smg.telemetry import metrics
+from smg.telemetry.record import current
+
+
+class Placement:
+    """Leaving the `with` block frees the worker, and tells the breaker how it went."""
+
+    __slots__ = ("_held", "engine", "lease", "rank", "span", "worker")
+
+    def __init__(self, worker: Worker, engine: Engine, rank: int | None, lease: Lease) -> None:
+        self.worker, self.engine, self.rank, self.lease = worker, engine, rank, lease
+        self._held = True
+        worker.in_flight += 1
+        worker.breaker.admit()
+        metrics.WORKER_CALLS.add((worker.url,))
+        record = current()
+        record.worker = worker.url
+        record.attempts += 1
+        span = record.span
+        self.span = span.call_worker(worker.address, worker.role, lease.predicted_cached) if span else None
+
+    def release(self, error: BaseException | None = None) -> None:
+        if self._held:
+            self._held = False
+            self.lease.release()
+            self.worker.in_flight -= 1
+            if self.span:
+                self.span.end(error)
+
+    def __enter__(self) -> "Placement":
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.release(error)
+        if error is None:
+            self.worker.breaker.succeed()
+        elif isinstance(error, WorkerError):
+            error.engine = self.engine
+            metrics.WORKER_FAULTS.add((self.worker.url,), error.is_workers_fault)
+            # A lost connection has taken the worker out already, and must not count against its return.
+            if error.is_workers_fault and not self.engine.lost.done():
+                self.worker.breaker.fail()

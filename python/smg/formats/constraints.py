@@ -1,0 +1,187 @@
+"""Grammars that make a model call a tool: xgrammar's structural tags, or a plain JSON schema."""
+
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+
+from smg.formats.description import GEMMA_QUOTE, ReasoningFormat, ToolFormat, usual
+from smg.formats.tools import Schema, alternatives, properties, types_of
+
+Node = dict[str, Any]
+
+_NEWLINES: Node = {"type": "regex", "pattern": r"\n{0,2}"}
+_ANY_TEXT: Node = {"type": "any_text"}
+_DEFINITIONS = ("$defs", "definitions")
+
+
+class _Notation(NamedTuple):
+    """How a format writes a list of parameters. Values are JSON, but for strings where `string` spells them bare."""
+
+    string: str | None
+    other: str
+    opening: str = ""
+    separator: str = ""
+    closing: str = ""
+
+
+_NOTATIONS = {
+    "python": _Notation(None, "{key}={value}", "(", ", ", ")"),
+    "gemma": _Notation(f"{{key}}:{GEMMA_QUOTE}{{value}}{GEMMA_QUOTE}", "{key}:{value}", "{", ",", "}"),
+}
+
+
+def native_calls(entry: ToolFormat, tools: dict[str, Schema], many: bool) -> Node:
+    """One call, or one or more, as the model writes them."""
+    calls = _repeat(
+        [_call(entry, *tool) for tool in tools.items()], usual(entry.separator), True, many and entry.parallel
+    )
+    return _sequence(usual(entry.before), calls, usual(entry.after))
+
+
+def json_calls(tools: dict[str, Schema], many: bool) -> Node:
+    """One call, or a list of them, as the `json` format reads them."""
+    definitions: Schema = {}
+    calls = []
+    for index, (name, schema) in enumerate(tools.items()):
+        fields = {"name": {"type": "string", "enum": [name]}, "arguments": _nest(schema, f"tool{index}", definitions)}
+        calls.append({"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False})
+    call: Schema = calls[0] if len(calls) == 1 else {"anyOf": calls}
+    schema = {"type": "array", "items": call, "minItems": 1} if many else call
+    return _json(schema | ({"$defs": definitions} if definitions else {}))
+
+
+def json_answer(schema: str, reasoning: ReasoningFormat | None) -> Node:
+    """An answer that fits the schema, which is JSON text."""
+    return _sequence(reasoning.answer if reasoning else "", _json(msgspec.Raw(schema)))
+
+
+def either(*nodes: Node) -> Node:
+    return {"type": "or", "elements": list(nodes)}
+
+
+def with_reasoning(calls: Node, reasoning: ReasoningFormat, is_open: bool) -> Node:
+    """A reasoning block that the prompt opened must be closed before the calls. Otherwise the model may write one."""
+    block = _tag("" if is_open else usual(reasoning.open), _ANY_TEXT, reasoning.close + reasoning.then)
+    gap = "" if reasoning.then else _NEWLINES
+    return _sequence("" if is_open else gap, _repeat([block], "", is_open), gap, calls)
+
+
+def after_reasoning(calls: Node) -> Node:
+    """For a grammar that starts where reasoning ends. A plain schema stays one, as more engines take that."""
+    return calls if calls["type"] == "json_schema" else _sequence(_NEWLINES, calls)
+
+
+def encode(node: Node) -> tuple[str, str]:
+    """The constraint's kind and text."""
+    if node["type"] == "json_schema":
+        return "json_schema", msgspec.json.encode(node["json_schema"]).decode()
+    return "structural_tag", msgspec.json.encode({"type": "structural_tag", "format": node}).decode()
+
+
+def _call(entry: ToolFormat, name: str, schema: Schema) -> Node:
+    head, _, tail = usual(entry.call).replace("{id}", usual(entry.id) or "{index}").partition("{arguments}")
+    if entry.arguments == "json":
+        content = _json({"type": "object"} | schema)
+    else:
+        spellings = (entry.parameter.replace("{is_string}", word) for word in ("true", "false"))
+        notation = _NOTATIONS.get(entry.arguments) or _Notation(next(spellings), next(spellings))
+        head, content, tail = head + notation.opening, _parameters(notation, schema), notation.closing + tail
+    begin, index, rest = (part.replace("{name}", name) for part in head.partition("{index}"))
+    if index:
+        content = _sequence({"type": "regex", "pattern": "[0-9]{1,9}"}, rest, content)
+    return _tag(begin, content, tail)
+
+
+def _parameters(notation: _Notation, root: Schema) -> Node:
+    """The parameters in the schema's order, as engines order a JSON object's."""
+    required = root["required"] if isinstance(root.get("required"), list) else []
+    tags = [(_parameter(notation, key, schema, root), key in required) for key, schema in properties(root).items()]
+    if not tags:
+        return {"type": "regex", "pattern": r"\n?"}
+    if notation.separator:
+        # Which parameter goes without a separator can be known only if it is a required one.
+        tags.sort(key=lambda item: not item[1])
+        if not tags[0][1]:
+            return _repeat([tag for tag, _ in tags], notation.separator, False, many=True)
+        for tag, _ in tags[1:]:
+            tag["begin"] = notation.separator + tag["begin"]
+    return _sequence(*(_repeat([tag], "", is_required) for tag, is_required in tags))
+
+
+def _parameter(notation: _Notation, key: str, schema: Any, root: Schema) -> Node:
+    types = types_of(schema, root)
+    bare = notation.string if not types or "string" in types else None
+    if notation.separator and types != ["string"]:
+        bare = None
+    begin, _, end = (bare or notation.other).partition("{value}")
+    needs_quotes = notation.separator and not re.fullmatch(r"[\w.$-]+", key)
+    begin = begin.replace("{key}", msgspec.json.encode(key).decode() if needs_quotes else key)
+    if not bare:
+        return _tag(begin, _json(_standalone(schema, root)), end)
+    listed = [part["enum"] for part in alternatives(schema, root) if isinstance(part.get("enum"), list)]
+    if types == ["string"] and len(listed) == 1 and listed[0] and all(v and isinstance(v, str) for v in listed[0]):
+        return _tag(begin, {"type": "or", "elements": [_text(value) for value in listed[0]]}, end)
+    # The value ends at the closing tag, with or without the newline before it.
+    return _tag(begin, _ANY_TEXT, end.lstrip("\n"))
+
+
+def _standalone(schema: Any, root: Schema) -> Schema:
+    """A parameter's schema, with whatever of the tool's it may refer to."""
+    if not _has_references(schema):
+        return schema if isinstance(schema, dict) else {}
+    definitions: Schema = {}
+    _nest(root, "tool", definitions)
+    return {**_rebase(schema, "tool"), "$defs": definitions}
+
+
+def _has_references(schema: Any) -> bool:
+    return b'"$ref"' in msgspec.json.encode(schema)
+
+
+def _nest(schema: Schema, name: str, definitions: Schema) -> Schema:
+    """A tool's schema for use within another. One with references moves to `definitions`, to keep them true."""
+    if not _has_references(schema):
+        return {"type": "object"} | schema
+    moved = _rebase(schema, name)
+    for keyword in _DEFINITIONS:
+        if isinstance(own := moved.pop(keyword, None), dict):
+            definitions |= {f"{name}_{key}": value for key, value in own.items()}
+    definitions[name] = {key: value for key, value in moved.items() if key != "$id"}
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def _rebase(value: Any, name: str) -> Any:
+    if isinstance(value, list):
+        return [_rebase(item, name) for item in value]
+    if not isinstance(value, dict):
+        return value
+    rebased = {key: _rebase(item, name) for key, item in value.items()}
+    if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
+        keyword, _, key = reference[2:].partition("/")
+        rebased["$ref"] = f"#/$defs/{name}_{key}" if keyword in _DEFINITIONS else f"#/$defs/{name}{reference[1:]}"
+    return rebased
+
+
+def _text(value: str) -> Node:
+    return {"type": "const_string", "value": value}
+
+
+def _json(schema: Schema | msgspec.Raw) -> Node:
+    return {"type": "json_schema", "json_schema": schema}
+
+
+def _tag(begin: str, content: Node, end: str) -> Node:
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
+
+
+def _sequence(*parts: Node | str) -> Node:
+    elements = [_text(part) if isinstance(part, str) else part for part in parts if part]
+    return elements[0] if len(elements) == 1 else {"type": "sequence", "elements": elements}
+
+
+def _repeat(tags: list[Node], separator: str, is_required: bool, many: bool = False) -> Node:
+    if is_required and not many and len(tags) == 1:
+        return tags[0]
+    limits = {"at_least_one": is_required, "stop_after_first": not many}
+    return {"type": "tags_with_separator", "tags": tags, "separator": separator} | limits

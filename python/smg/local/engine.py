@@ -1,0 +1,125 @@
+"""The engine as the dialects see it: requests in, steps or vectors out."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from smg.errors import GatewayError, Kind, invalid
+from smg.local.batch import Decoder
+from smg.local.choice import Choice
+from smg.local.grammar import compile_grammar
+from smg.local.images import with_images
+from smg.local.model import Model
+from smg.local.pooling import Pooler
+from smg.local.request import Finish, Reply, Request, Step, check_input, check_options
+from smg.local.scheduler import Job, Scheduler
+from smg.local.vocabulary import Vocabulary
+
+
+@dataclass(eq=False)
+class _Call:
+    id: str
+    # None is an abort. The queue's bound is the request's own: its choices times their tokens.
+    events: asyncio.Queue[Step | GatewayError | None] = field(default_factory=asyncio.Queue)
+    job: Job | None = None
+
+    def end(self, event: GatewayError | None) -> None:
+        self.events.put_nowait(event)
+        if self.job:
+            self.job.dropped = True
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    token_usage: float
+
+
+class Engine:
+    def __init__(self, model: Model, max_batch_size: int, max_queued: int) -> None:
+        self.model, self.max_batch_size = model, max_batch_size
+        self.context_length = model.context_length
+        self.max_input_length = self.context_length - 1 if model.generates else self.context_length
+        self._max_calls = max_batch_size + max_queued
+        self._calls: set[_Call] = set()
+        self._runner: Scheduler | Pooler
+        if model.generates:
+            self._decoder = Decoder(model.network)
+            self._vocabulary = Vocabulary(model.tokenizer, model.vocab_size, model.eos_ids)
+            self._runner = Scheduler(self._decoder, max_batch_size)
+        else:
+            self._runner = Pooler(model, max_batch_size)
+
+    @property
+    def load(self) -> Load:
+        capacity = self.max_batch_size * self.context_length
+        return Load(self._runner.running, self._runner.waiting, self._runner.running_tokens / capacity)
+
+    async def generate(self, request_id: str, read: Callable[[], Request]) -> AsyncGenerator[tuple[Reply, Step], None]:
+        """Each step with its choice so far. `read` runs off the loop. Closing the generator ends the work."""
+        if not isinstance(self._runner, Scheduler):
+            raise GatewayError(Kind.INVALID, f"{self.model.source} does not generate text; call Embed")
+        with self._admitted(request_id) as call:
+            job = call.job = await asyncio.to_thread(lambda: self._job(read(), call))
+            length = len(job.request.prompt)
+            replies = {index: Reply(index, length, job.prompt_logprobs) for index in range(job.request.n)}
+            if call.events.empty():  # else it was ended while being prepared
+                self._runner.submit(job)
+            while replies:
+                event = await call.events.get()
+                if isinstance(event, GatewayError):
+                    raise event
+                for step in [event] if event else [Step(index, None, Finish("abort")) for index in replies]:
+                    reply = replies.pop(step.index) if step.finish else replies[step.index]
+                    reply.tokens += [step.token] if step.token else []
+                    yield reply, step
+
+    async def embed(self, ids: Sequence[int], type_ids: Sequence[int] = ()) -> list[float]:
+        check_input(ids, self.model.vocab_size, self.max_input_length)
+        if not isinstance(self._runner, Pooler):
+            raise GatewayError(Kind.INVALID, f"{self.model.source} generates text and has no embeddings")
+        with self._admitted(""):
+            return await self._runner.embed(ids, type_ids)
+
+    def abort(self, matches: Callable[[str], bool]) -> bool:
+        """Ends the generations whose id matches, and says whether there were any."""
+        found = [call for call in self._calls if matches(call.id)] if self.model.generates else []
+        for call in found:
+            call.end(None)
+        return bool(found)
+
+    def shut_down(self) -> None:
+        for call in self._calls:
+            call.end(GatewayError(Kind.UNAVAILABLE, "The engine is shutting down"))
+
+    @contextmanager
+    def _admitted(self, request_id: str) -> Iterator[_Call]:
+        if len(self._calls) >= self._max_calls:
+            raise GatewayError(Kind.BUSY, f"The queue is full: {self._max_calls} requests are running or waiting")
+        call = _Call(request_id)
+        self._calls.add(call)
+        try:
+            yield call
+        finally:
+            self._calls.remove(call)
+            call.end(None)
+
+    def _job(self, request: Request, call: _Call) -> Job:
+        check_input(request.prompt, self.model.vocab_size, self.max_input_length)
+        check_options(request, self.model.vocab_size)
+        if request.images or request.tensors:
+            request = with_images(request, self.model, self._decoder.parameters)
+            check_input(request.prompt, self.model.vocab_size, self.max_input_length)
+        room = self.context_length - len(request.prompt)
+        if request.stops.min_tokens > room:
+            raise invalid("min_tokens", f"is {request.stops.min_tokens}, but the context has room for {room}")
+        constraint = request.constraint
+        grammar = compile_grammar(constraint, self._vocabulary, request.stops.token_ids) if constraint else None
+        choices = (
+            Choice(request, index, room, self._vocabulary, grammar.fork() if grammar else None)
+            for index in range(request.n)
+        )
+        return Job(request, deque(choices), call.events.put_nowait)

@@ -1,0 +1,142 @@
+"""Embedding, classifying and reranking: one forward pass for each input, on whichever worker suits it."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from smg._core import TokenIds
+from smg.engines.base import POOLING, Feature, Pooled, PoolJob
+from smg.errors import GatewayError, Kind, invalid
+from smg.fleet.fleet import Fleet, Route
+from smg.fleet.model import Model
+from smg.fleet.needs import Needs
+from smg.fleet.worker import Role
+from smg.pipeline.prompts import check_vocabulary
+from smg.pipeline.retries import until_served
+from smg.request import PoolRequest, new_id
+from smg.tasks import run_each
+from smg.telemetry.record import current
+
+_MAX_TOKENS = 1 << 23  # in a request; a query counts once for each document, so the body's size is no bound
+_CONCURRENT_INPUTS = 128
+_TOKENS_PER_TURN = 4096  # that a batch prepares before other streams get the loop
+
+
+class Pooling:
+    """After `run`, `outputs` has one entry for each input, in their order."""
+
+    def __init__(self, fleet: Fleet, model: Model, request: PoolRequest) -> None:
+        self._fleet, self.model, self.request = fleet, model, request
+        self._features = {POOLING[request.task]: "model"}
+        self._jobs: list[PoolJob] = []
+        self.prompt_tokens = 0
+        self.outputs: list[Pooled] = []
+
+    def probabilities(self) -> list[Sequence[float]]:
+        head = self.model.head
+        assert head
+        return [v.tolist() if is_activated else head.probabilities(v.tolist()) for v, is_activated in self.outputs]
+
+    async def run(self) -> None:
+        self._check_head()
+        await self._prepare()
+        served: dict[int, Pooled] = {}
+
+        async def serve(index: int) -> None:
+            attempt = partial(self._attempt, self._jobs[index])
+            served[index] = self._finished(await until_served(self._fleet.config, attempt))
+
+        await run_each(serve, len(self._jobs), _CONCURRENT_INPUTS)
+        self.outputs = [served[index] for index in range(len(served))]
+
+    def _check_head(self) -> None:
+        """A worker answers with whatever its model makes, so logits could pass for an embedding, or the reverse."""
+        task, head, name = self.request.task, self.model.head, self.model.name
+        if task == "embed" and head:
+            raise invalid("model", f"is {name}, which has a classifier head. Use /v1/classify or /v1/rerank.")
+        if task != "embed" and not head:
+            raise invalid("model", f"is {name}, whose config names no classifier head, so it cannot {task}.")
+        if task == "rerank" and head and len(head.labels) > 2:
+            raise invalid("model", f"is {name}, which gives {len(head.labels)} scores where a reranker gives one.")
+
+    async def _prepare(self) -> None:
+        """Every input is checked before any is sent."""
+        request, context = self.request, self._fleet.context_of(self.model)
+        limit = self._truncation_limit(context)
+        query = None if request.query is None else (await self.model.codec.encode(request.query, False)).tolist()
+        rested_at = 0
+        for content in request.inputs:
+            job = await (self._single(content, limit) if query is None else self._pair(query, str(content), limit))
+            if len(job.ids) > context:
+                self._fleet.check(self.model, self._needs(job))
+            self._jobs.append(job)
+            self.prompt_tokens += len(job.ids)
+            if self.prompt_tokens > _MAX_TOKENS:
+                raise invalid(request.field, f"is over the limit of {_MAX_TOKENS} tokens in all. Send fewer at once.")
+            if self.prompt_tokens - rested_at > _TOKENS_PER_TURN or job.is_truncated:
+                rested_at = self.prompt_tokens
+                await asyncio.sleep(0)
+
+    def _truncation_limit(self, context: int) -> int | None:
+        request = self.request
+        if request.truncate_to is None:
+            return None
+        limit, frames = min(request.truncate_to, context or request.truncate_to), self.model.frames
+        least = frames.single_specials + 1 if request.query is None else frames.pair_specials + 2
+        if limit < least:
+            raise invalid("truncate_prompt_tokens", f"leaves no room for text: {self.model.name} needs {least}.")
+        return limit
+
+    async def _single(self, content: str | TokenIds, limit: int | None) -> PoolJob:
+        if isinstance(content, str):
+            ids, texts = await self.model.codec.encode(content, self.request.add_special_tokens), [content]
+        else:
+            ids, texts = content, []
+            check_vocabulary(self.model, self.request.field, [ids.largest() or 0])
+        if not len(ids):
+            raise invalid(self.request.field, "has an item with no tokens.")
+        if limit is not None and len(ids) > limit:
+            return self._job(self.model.frames.truncate(ids, limit), None, texts, True)
+        return self._job(ids, None, texts, False)
+
+    async def _pair(self, query: list[int], text: str, limit: int | None) -> PoolJob:
+        frames, document = self.model.frames, (await self.model.codec.encode(text, False)).tolist()
+        ids, types = frames.pair(query, document, limit)
+        if not len(ids):
+            raise invalid(self.request.field, "has an item with no tokens.")
+        has_types = self.model.has_token_types and types.largest()
+        if has_types:
+            self._features[Feature.TYPE_IDS] = self.request.field
+        is_cut = len(ids) < len(query) + len(document) + frames.pair_specials
+        return self._job(ids, types if has_types else None, [self.request.query or "", text], is_cut)
+
+    def _job(self, ids: TokenIds, type_ids: TokenIds | None, texts: Sequence[str], is_truncated: bool) -> PoolJob:
+        return PoolJob(new_id(), self.request.task, ids, type_ids, texts, is_truncated, self.request.trace_headers)
+
+    def _needs(self, job: PoolJob) -> Needs:
+        return Needs(features=self._features, prompt_field=self.request.field, tokens=len(job.ids))
+
+    async def _attempt(self, job: PoolJob, avoid: Collection[object]) -> Pooled:
+        role = Role.PREFILL if self._fleet.config.pd_disaggregation else Role.REGULAR  # nothing is decoded
+        route = Route(job.ids, self.request.routing_key)
+        with await self._fleet.place(self.model, role, self._needs(job), route, avoid) as placed:
+            if avoid or placed.span:
+                job = replace(job, id=new_id(), metadata=placed.span.headers if placed.span else job.metadata)
+            current().note_dispatch()
+            return await placed.engine.pool(job)
+
+    def _finished(self, pooled: Pooled) -> Pooled:
+        vector, head, dimensions = pooled.vector, self.model.head, self.request.dimensions
+        if not (len(vector) and vector.is_finite()):
+            raise GatewayError(Kind.WORKER, "The worker's answer is empty, or holds a value that is not a number.")
+        is_a_score = pooled.is_activated and self.request.task == "rerank"
+        if head and len(vector) != (1 if is_a_score else len(head.labels)):
+            problem = f"has {len(vector)} values, and the config of {self.model.name} has {len(head.labels)} labels"
+            raise GatewayError(Kind.WORKER, f"The worker's answer {problem}. Does it run the classifier head?")
+        if dimensions is None or dimensions == len(vector):
+            return pooled
+        if dimensions > len(vector):
+            raise invalid("dimensions", f"is {dimensions}, and the embeddings of {self.model.name} have {len(vector)}.")
+        return Pooled(vector.shortened(dimensions))

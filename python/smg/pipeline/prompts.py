@@ -1,0 +1,77 @@
+"""Everything about a prompt that can be settled before a worker is chosen."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from msgspec import Struct
+
+from smg._core import TokenIds
+from smg.chat import Chat
+from smg.config import Config
+from smg.errors import invalid
+from smg.fleet.model import Model
+from smg.images import ImageFile
+from smg.request import Plain, Request
+from smg.vision.fetch import ImageFetcher
+
+
+class Prompt(Struct):
+    ids: TokenIds  # with one placeholder for each image
+    expanded: TokenIds  # as the model reads it, if we know its family
+    text: str  # empty for ids that are not echoed
+    is_continued: bool  # the output carries on from it, rather than opening a message
+    images: Sequence[ImageFile] = ()
+
+
+class PromptMaker:
+    def __init__(self, config: Config) -> None:
+        self._fetcher = ImageFetcher(config.mm_allow_private_media_hosts, config.mm_allowed_media_domains)
+
+    async def make(self, model: Model, request: Request) -> list[Prompt]:
+        prompts: list[Prompt] = []
+        urls: list[str] = []
+        for source in request.prompts:
+            if prompts:
+                await asyncio.sleep(0)  # a long batch must not hold up other streams
+            prompts.append(await self._encode(model, request, source))
+            urls += source.images
+        if urls:
+            files = iter(await self._fetcher.fetch(urls))
+            for prompt, source in zip(prompts, request.prompts, strict=True):
+                prompt.images = list(islice(files, len(source.images)))
+                if model.vision and prompt.images:
+                    prompt.expanded = model.vision.expand(prompt.ids, prompt.images)
+        return prompts
+
+    async def _encode(self, model: Model, request: Request, source: Chat | Plain) -> Prompt:
+        field, codec = request.field("prompts"), model.codec
+        if source.images and not model.sees_images:
+            raise invalid(request.field("images"), f"has an image, and {model.name} is not a vision model.")
+        if isinstance(source, Chat):
+            text, ids = await codec.encode_chat(source, model.image_markers)
+            # A family that we know has its placeholders counted instead.
+            if source.images and not model.vision and (role := await codec.role_that_loses_images(source, text)):
+                raise invalid(field, f"has an image in a `{role}` message, which the model's chat template leaves out.")
+        elif isinstance(source.content, str):
+            text, ids = source.content, await codec.encode(source.content, request.add_special_tokens)
+        else:
+            ids = source.content
+            check_vocabulary(model, field, [ids.largest() or 0])
+            text = codec.tokenizer.decode(ids, request.skip_special_tokens) if request.echo else ""
+        if not len(ids):
+            raise invalid(field, "is empty.")
+        if model.has_surplus_tokens and not source.images:  # an image's own tokens may need no embedding
+            check_vocabulary(model, field, [ids.largest() or 0])
+        return Prompt(ids, ids, text, not isinstance(source, Chat) or source.continue_final_message)
+
+    async def close(self) -> None:
+        await self._fetcher.close()
+
+
+def check_vocabulary(model: Model, field: str, ids: Iterable[int]) -> None:
+    """An id past the embedding table crashes some engines."""
+    if (largest := max(ids, default=0)) >= model.vocab_size:
+        spelling = model.codec.tokenizer.id_to_token(largest)
+        token = f"{largest} ({spelling})" if spelling else largest
+        raise invalid(field, f"has the token id {token}, and the vocabulary of {model.name} has {model.vocab_size}.")

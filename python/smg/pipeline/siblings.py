@@ -1,0 +1,36 @@
+"""The gateway's other processes, as the routes see them."""
+
+from collections.abc import Callable
+
+from smg.address import Address
+from smg.config import Config
+from smg.fleet.admission import Places
+from smg.fleet.worker import Worker
+from smg.telemetry.tallies import Snapshot
+
+
+class Siblings:
+    """There are none. With --processes, `smg.processes` puts the real ones in its place."""
+
+    on_abort: Callable[[int, str | None], bool] | None = None  # what this process does for another's `abort`
+
+    def __init__(self, config: Config) -> None:
+        self.places = Places(config)
+
+    @property
+    def are_ready(self) -> bool:
+        return True
+
+    async def metrics(self) -> Snapshot | None:
+        """Those of every process together, this one included."""
+        return None
+
+    async def share(self, worker: Worker) -> None:
+        """Returns when they have added or removed the worker, as this process just did."""
+
+    async def forget_cache(self, address: Address) -> None:
+        """The worker's cache has been flushed."""
+
+    async def abort(self, caller: int, rid: str | None) -> bool:
+        """Ends the caller's RPCs with this id, or all of them, and says whether there were any."""
+        return False

@@ -1,0 +1,205 @@
+"""The parent process: keeps a member in every seat, and holds what must outlive any one of them."""
+
+import asyncio
+import logging
+import pickle
+import socket
+import sys
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from smg.address import Address
+from smg.api.access import with_keys_read
+from smg.config import Config
+from smg.errors import SetupError
+from smg.processes.board import Board, BoardFiles
+from smg.processes.link import Link, Methods
+from smg.processes.member import Seating
+from smg.processes.ports import reserve_ports
+from smg.processes.roster import Entry, Roster
+from smg.serving import announce, supply_workers, url_of
+from smg.shutdown import Shutdown
+from smg.tasks import first_to_end, run_all, spawn
+from smg.telemetry import tallies
+from smg.telemetry.tallies import Snapshot
+
+_ANSWER_SECONDS = 5.0  # a client's call waits this long for a member that is busy
+_CHECK_SECONDS = 5.0
+_HUNG_SECONDS = 60.0
+_EXIT_SECONDS = 10.0
+_RETRY_SECONDS = 1.0
+_log = logging.getLogger(__name__)
+
+
+async def supervise(config: Config) -> None:
+    with ExitStack() as stack:
+        await _Supervisor(reserve_ports(with_keys_read(config), stack)).run()
+
+
+class _Child:
+    def __init__(self, process: asyncio.subprocess.Process, link: Link) -> None:
+        self.process, self.link = process, link
+        self.has_joined = self.has_listened = False
+        self.failure: str | None = None
+        self.metrics: Snapshot = {}  # the latest
+
+    async def ask(self, method: str, *arguments: object) -> Any:
+        """None if it is gone or slow. A slow one still gets the message."""
+        with suppress(ConnectionError, TimeoutError):
+            return await asyncio.wait_for(self.link.call(method, *arguments), _ANSWER_SECONDS)
+        return None
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            self.process.kill()
+
+    async def reap(self) -> None:
+        """With its link closed, a member ends by itself."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.process.wait(), _EXIT_SECONDS)
+        if self.process.returncode is None:
+            self.kill()
+            await self.process.wait()
+
+
+class _Supervisor:
+    def __init__(self, config: Config) -> None:
+        self._config, self._url = config, url_of(config, config.port)
+        self._files = BoardFiles.create(config.processes)
+        self._board = Board(self._files)
+        self._roster, self._shutdown = Roster(), Shutdown()
+        self._children: set[_Child] = set()
+        self._metrics_of_the_dead: Snapshot = {}
+        self._has_listened = self._has_announced = False
+
+    async def run(self) -> None:
+        self._shutdown.listen_for_signals()
+        seats = range(self._config.processes)
+        for seat in seats:
+            self._board.clear(seat)
+        await first_to_end(
+            supply_workers(self._roster, self._config, self._shutdown),
+            run_all(*map(self._keep_seat, seats)),
+            self._spread_roster(),
+            self._enforce_grace(),
+        )
+
+    async def _keep_seat(self, seat: int) -> None:
+        """Returns after a shutdown."""
+        while not self._shutdown.asked.is_set():
+            child = await self._start(seat)
+            await self._attend(child, seat)
+            if self._shutdown.asked.is_set():
+                return
+            reason = child.failure or f"Process {child.process.pid} exited with status {child.process.returncode}."
+            if not self._has_listened:
+                raise SetupError(reason)
+            _log.error("%s Starting another.", reason)
+            await asyncio.sleep(0 if child.has_listened else _RETRY_SECONDS)
+
+    async def _start(self, seat: int) -> _Child:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "smg.processes"),
+                stdin=asyncio.subprocess.PIPE,
+                pass_fds=[theirs.fileno(), *self._files.descriptors],
+                start_new_session=True,  # Ctrl-C reaches the supervisor alone
+            )
+            assert process.stdin
+            process.stdin.write(pickle.dumps(Seating(self._config, seat, self._files, theirs.fileno())))
+            process.stdin.close()
+        return _Child(process, await Link.over(ours))
+
+    async def _attend(self, child: _Child, seat: int) -> None:
+        """Returns when the child is dead, and all that it held is free."""
+        self._children.add(child)
+        try:
+            await first_to_end(child.link.serve(self._methods_for(child)), self._check_on(child), self._stop(child))
+        finally:
+            await child.reap()
+            self._board.clear(seat)
+            self._children.remove(child)
+            counted = tallies.without_gauges(child.metrics)
+            self._metrics_of_the_dead = tallies.merged([self._metrics_of_the_dead, counted])
+
+    async def _check_on(self, child: _Child) -> None:
+        """Also keeps its metrics fresh, so that few die with it."""
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            try:
+                if child.has_joined:
+                    child.metrics = await asyncio.wait_for(child.link.call("metrics"), _HUNG_SECONDS)
+            except TimeoutError:
+                child.failure = f"Process {child.process.pid} did not answer for {_HUNG_SECONDS:g} s."
+                child.kill()
+            except ConnectionError:
+                return
+
+    async def _stop(self, child: _Child) -> None:
+        for at_once, signalled in ((False, self._shutdown.asked), (True, self._shutdown.hurried)):
+            await signalled.wait()
+            spawn(child.ask("stop", at_once))
+        await asyncio.sleep(_EXIT_SECONDS)
+        child.kill()
+
+    async def _enforce_grace(self) -> None:
+        """The members keep to it themselves, unless one is stuck."""
+        await self._shutdown.asked.wait()
+        await asyncio.sleep(self._config.shutdown_delay_secs + self._config.shutdown_grace_secs + _ANSWER_SECONDS)
+
+    async def _spread_roster(self) -> None:
+        while True:
+            await self._roster.changed.wait()
+            self._roster.changed.clear()
+            await self._tell_all("take_roster", self._roster.entries)
+
+    # What the members ask.
+
+    def _methods_for(self, child: _Child) -> Methods:
+        return {
+            "join": partial(self._join, child),
+            "note_listening": partial(self._note_listening, child),
+            "note_failure": partial(self._note_failure, child),
+            "note_ready": self._note_ready,
+            "set_worker": self._set_worker,
+            "tell_all": self._tell_all,
+            "metrics": self._metrics,
+        }
+
+    async def _join(self, child: _Child) -> None:
+        child.has_joined = True
+        await child.ask("take_roster", self._roster.entries)
+
+    async def _note_listening(self, child: _Child) -> None:
+        if not self._has_listened:
+            _log.info("Listening on %s, with %d processes", self._url, self._config.processes)
+        self._has_listened = child.has_listened = True
+
+    async def _note_failure(self, child: _Child, message: str) -> None:
+        child.failure = message
+
+    async def _note_ready(self, example: str) -> None:
+        if not self._has_announced:
+            self._has_announced = True
+            announce(self._config, self._url, example)
+
+    async def _set_worker(self, address: Address, entry: Entry | None) -> None:
+        if entry:
+            self._roster.add(address, *entry)
+        else:
+            self._roster.discard(address)
+        await self._tell_all("take_roster", self._roster.entries)
+
+    async def _tell_all(self, method: str, *arguments: object) -> list[object]:
+        asks = [child.ask(method, *arguments) for child in self._children if child.has_joined]
+        return list(await asyncio.gather(*asks))
+
+    async def _metrics(self) -> Snapshot:
+        async def refresh(child: _Child) -> None:
+            child.metrics = await child.ask("metrics") or child.metrics
+
+        await asyncio.gather(*(refresh(child) for child in self._children if child.has_joined))
+        tallies.keep_workers(self._metrics_of_the_dead, set(map(str, self._roster.entries)))
+        return tallies.merged([self._metrics_of_the_dead, *(child.metrics for child in self._children)])

@@ -1,0 +1,53 @@
+"""The special tokens that a tokenizer puts around one text or two, and truncation that keeps them."""
+
+from collections.abc import Sequence
+
+from smg._core import TokenIds, Tokenizer
+
+_PROBE = "a"
+
+
+class Frames:
+    """Learnt by encoding a probe, so that a query is tokenized once for all of its documents."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        bare = tokenizer.encode("", True).tolist()
+        self._closing = bare[_shared(bare, tokenizer.encode(_PROBE, True).tolist()) :]
+        self.single_specials = len(bare)
+
+        def pair(first: str, second: str) -> list[list[int]]:
+            return [part.tolist() for part in tokenizer.encode_pair(first, second)]
+
+        ids, types = pair("", "")
+        (with_first, first_types), (with_second, second_types) = pair(_PROBE, ""), pair("", _PROBE)
+        first, second = _shared(ids, with_first), _shared(ids, with_second)
+        self._around = ids[:first], ids[first:second], ids[second:]
+        self._types_around = types[:first], types[first:second], types[second:]
+        self._text_types = first_types[first : first + 1], second_types[second : second + 1]
+        self.pair_specials = len(ids)
+
+    def truncate(self, ids: TokenIds, limit: int) -> TokenIds:
+        """`limit` must exceed `single_specials`."""
+        whole, closing = ids.tolist(), self._closing
+        kept = closing if closing and whole[-len(closing) :] == closing else []
+        return TokenIds(whole[: limit - len(kept)] + kept)
+
+    def pair(self, first: list[int], second: list[int], limit: int | None) -> tuple[TokenIds, TokenIds]:
+        """The ids and their type ids. To fit `limit`, the longer text gives way first, as in transformers."""
+        if limit is not None and len(first) + len(second) > (room := limit - self.pair_specials):
+            shorter = min(len(first), len(second), room // 2)
+            of_first = shorter if len(first) <= len(second) else room - shorter
+            first, second = first[:of_first], second[: room - of_first]
+        first_type, second_type = self._text_types
+        types = _framed(self._types_around, first_type * len(first), second_type * len(second))
+        return _framed(self._around, first, second), types
+
+
+def _framed(around: Sequence[list[int]], first: list[int], second: list[int]) -> TokenIds:
+    opening, middle, closing = around
+    return TokenIds([*opening, *first, *middle, *second, *closing])
+
+
+def _shared(bare: list[int], filled: list[int]) -> int:
+    """Where a text begins among the special tokens."""
+    return next((place for place, (a, b) in enumerate(zip(bare, filled, strict=False)) if a != b), len(bare))

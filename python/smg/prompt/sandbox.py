@@ -1,0 +1,112 @@
+"""jinja2's sandbox with the names and settings that transformers gives chat templates."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from smg.chat import Json
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_STR_METHODS = frozenset(name for name in dir(str) if not name.startswith(("_", "format")))
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def compile_template(source: str) -> Callable[[Json], str]:
+    """A function from variables to text. It skips what `Template.render` spends on merging scopes and on tracebacks."""
+    template = _SANDBOX.from_string(source)
+    names, run = dict(template.globals), template.root_render_func
+    return lambda variables: "".join(run(Context(_SANDBOX, names | variables, None, template.blocks)))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Answers the commonest accesses directly, where the general checks are slow and known to pass."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict:
+            if attribute not in _DICT_ATTRIBUTES:
+                return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+            if attribute in ("get", "items"):
+                return getattr(obj, attribute)
+        elif kind is str:
+            if attribute in _STR_METHODS:
+                return getattr(obj, attribute)
+        elif (kind is LoopContext or kind is _Namespace) and not attribute.startswith("_"):
+            value = getattr(obj, attribute, self)
+            if type(value) in (bool, int, str):
+                return value
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is BuiltinMethodType and type(function.__self__) in (str, dict):
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return function(*args, **kwargs)
+        return super().call(context, function, *args, **kwargs)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only a scope."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Namespace(Namespace):
+    """Holds no private names, through which a template could steer Python's own protocols."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot hold the private name {name!r}")
+        super().__setitem__(name, value)
+
+
+class _Dict:
+    """`dict` without the class, whose unbound methods could change the messages."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    if not ensure_ascii and indent is None and separators is None and not sort_keys:
+        return _to_json(value)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+_SANDBOX.filters["tojson"] = _tojson
+_SANDBOX.globals.update(
+    dict=_Dict(), namespace=_Namespace, raise_exception=_raise_exception, strftime_now=_strftime_now
+)
+GLOBAL_NAMES = frozenset(_SANDBOX.globals)

@@ -1,0 +1,182 @@
+"""Finds a model's chat templates, and renders a conversation to the prompt that transformers would."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from smg.chat import Chat, Json, as_parts
+from smg.errors import SetupError, invalid
+from smg.prompt.files import ModelFiles
+from smg.prompt.quirks import filled_out, find_efforts, find_mends, leaves_tools_out
+from smg.prompt.sandbox import GLOBAL_NAMES, compile_template
+
+_RESERVED = GLOBAL_NAMES | {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_PROBE = "probe7391"
+# Its space shows whether the template trims the message.
+_CONTINUE_HERE = "SMG_CONTINUE_THE_MESSAGE_HERE "
+
+
+def find_sources(files: ModelFiles, flag: str | None) -> dict[str, str]:
+    """Templates by name. The flag holds a file's path, the name of one of the model's templates, or a template."""
+    sources = _sources_in(files)
+    if flag is None:
+        return sources
+    if os.path.isfile(flag):  # unlike Path's, this takes a text too long to be a path
+        path = Path(flag)
+        beside = ModelFiles(path.parent)
+        found = beside.read_json(path.name).get("chat_template") if path.suffix == ".json" else None
+        return _by_name(found or beside.read_text(path.name))
+    if flag not in sources and "{{" not in flag and "{%" not in flag:
+        raise SetupError(f"--chat-template {flag!r} is neither a file nor the text of a Jinja template.")
+    return {"default": sources.get(flag, flag)}
+
+
+def _sources_in(files: ModelFiles) -> dict[str, str]:
+    paths = {path.stem: path for path in files.folder.glob("additional_chat_templates/*.jinja")}
+    paths["default"] = files.folder / "chat_template.jinja"
+    texts = {name: files.read_text(str(path.relative_to(files.folder))) for name, path in paths.items()}
+    # A vision model's processor reads chat_template.json, and the tokenizer's own template may know no images.
+    return {name: text for name, text in texts.items() if text} or _by_name(
+        files.read_json("chat_template.json").get("chat_template") or files.tokenizer_config.get("chat_template")
+    )
+
+
+def _by_name(templates: Any) -> dict[str, str]:
+    if isinstance(templates, list):
+        return {entry["name"]: entry["template"] for entry in templates}
+    return {"default": templates} if isinstance(templates, str) else templates or {}
+
+
+class Template:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        try:
+            self._run = compile_template(source)
+        except TemplateSyntaxError as error:
+            raise SetupError(
+                f"The chat template has an error on line {error.lineno}: {error.message} "
+                "Pass another with --chat-template."
+            ) from error
+        self._variables: Json = {"documents": None, **special_tokens}
+        self._knows_developer = re.search(r"""["']developer["']""", source) is not None
+        self._parts_only: set[str] = set()
+        self._strings_only: set[str] = set()
+        self._probe_content_forms()
+        self.image_placeholder: str | None = None  # stands for an image where the template takes only strings
+        self._mends = find_mends(self._probe)
+        self.leaves_tools_out = leaves_tools_out(self._probe)
+        self._efforts = find_efforts(self._probe) if "reasoning_effort" in source else {}
+
+    def render(self, chat: Chat) -> str:
+        if chat.template_kwargs and (taken := _RESERVED.intersection(chat.template_kwargs)):
+            raise invalid("chat_template_kwargs", f"cannot set `{min(taken)}`, which the gateway gives the template")
+        if not chat.messages:
+            raise invalid("messages", "must hold at least one message")
+        messages = chat.messages
+        for mend in self._mends:
+            messages = mend(messages)
+        messages = [self._adapted(message) for message in messages]
+        if chat.continue_final_message:
+            messages[-1] = _marked_for_continuing(messages[-1])
+        variables = self._variables | chat.template_kwargs
+        if self._efforts and isinstance(effort := variables.get("reasoning_effort"), str):
+            variables["reasoning_effort"] = self._efforts.get(effort, effort)
+        variables["messages"], variables["tools"] = messages, chat.tools
+        variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
+        try:
+            prompt = self._run_with_tools(variables)
+        except Exception as error:  # a template is a program, and the client's messages are its input
+            raise invalid("messages", f"were refused by the model's chat template: {error}") from error
+        return _cut_at_mark(prompt) if chat.continue_final_message else prompt
+
+    def _run_with_tools(self, variables: Json) -> str:
+        try:
+            return self._run(variables)
+        except Exception:
+            if not variables["tools"] or (tools := filled_out(variables["tools"])) == variables["tools"]:
+                raise
+        return self._run(variables | {"tools": tools})
+
+    def _adapted(self, message: Json) -> Json:
+        """The message in the form that this template reads. The caller's is never changed."""
+        role, content = message["role"], message["content"]
+        if role == "developer" and not self._knows_developer:
+            role = "system"
+            message = message | {"role": role}
+        if type(content) is not str or role in self._parts_only:
+            message = message | {"content": self._content(role, content)}
+        if len(message) > 2:
+            for key in _REASONING_KEYS:  # templates disagree on the name
+                if (reasoning := message.get(key)) is not None:
+                    return {"thinking": reasoning} | message | {"reasoning_content": reasoning}
+        return message
+
+    def _content(self, role: str, content: str | list[Json]) -> str | list[Json]:
+        if isinstance(content, str):
+            return as_parts(content)
+        if role in self._parts_only:
+            return content or as_parts("")
+        if all(part["type"] == "text" for part in content):
+            return "\n".join([part["text"] for part in content])
+        if role not in self._strings_only:
+            return content
+        if self.image_placeholder is None:
+            raise invalid("messages", f"hold an image in a `{role}` message, where the chat template takes only text")
+        return "\n".join([part.get("text", self.image_placeholder) for part in content])
+
+    def _probe(self, messages: list[Json], variables: Json) -> str:
+        try:
+            adapted = [self._adapted(message) for message in messages]
+            return self._run(
+                self._variables | {"messages": adapted, "tools": None, "add_generation_prompt": True} | variables
+            )
+        except Exception:
+            return ""
+
+    def _probe_content_forms(self) -> None:
+        others_as_parts = False
+        for role in ("user", "system", "developer", "assistant", "tool"):
+            strings, parts = (self._shows(role, content, others_as_parts) for content in (_PROBE, as_parts(_PROBE)))
+            if not strings and (parts or others_as_parts):
+                self._parts_only.add(role)
+            elif strings and not parts:
+                self._strings_only.add(role)
+            others_as_parts = "user" in self._parts_only
+
+    def _shows(self, role: str, content: str | list[Json], others_as_parts: bool) -> bool:
+        """Whether content in this form reaches the prompt as its text, and not as a printed list."""
+        other = as_parts("Hi") if others_as_parts else "Hi"
+        user, probe = {"role": "user", "content": other}, {"role": role, "content": content}
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+        caller = {"role": "assistant", "content": other, "tool_calls": [call]}
+        messages = {
+            "user": [probe],
+            "assistant": [user, probe, user],
+            "tool": [user, caller, probe | {"tool_call_id": call["id"], "name": "f"}],
+        }.get(role, [probe, user])
+        try:
+            prompt = self._run(self._variables | {"messages": messages, "tools": None, "add_generation_prompt": True})
+        except Exception:
+            return False
+        return _PROBE in prompt and not re.search(rf"""["']text["']: ?["']{_PROBE}""", prompt)
+
+
+def _marked_for_continuing(message: Json) -> Json:
+    content = message["content"]
+    if isinstance(content, str):
+        return message | {"content": content + _CONTINUE_HERE}
+    for index in reversed(range(len(content))):
+        if "text" in content[index]:
+            marked = as_parts(content[index]["text"] + _CONTINUE_HERE)
+            return message | {"content": content[:index] + marked + content[index + 1 :]}
+    raise invalid("continue_final_message", "needs a final message with text in it")
+
+
+def _cut_at_mark(prompt: str) -> str:
+    before, mark, after = prompt.rpartition(_CONTINUE_HERE.rstrip())
+    if not mark:
+        raise invalid("continue_final_message", "cannot be honoured: the chat template leaves the final message out")
+    return before if after.startswith(" ") else before.rstrip()

@@ -1,0 +1,104 @@
+"""The request types, one to generate and one to pool. Every API parses into them, and nothing below sees more."""
+
+import random
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from smg._core import TokenIds
+from smg.chat import Chat, Json
+
+
+def new_id() -> str:
+    """Always 32 digits, because SGLang aborts every request whose id starts with the one it is given."""
+    return random.getrandbits(128).to_bytes(16).hex()
+
+
+class Constraint(NamedTuple):
+    kind: str  # json_schema, regex, ebnf or structural_tag
+    text: str
+    param: str  # the field that asked for it
+
+
+class Sampling(Struct, kw_only=True):
+    """None leaves the choice to the model's defaults."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None  # 0 is off
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    constraint: Constraint | None = None
+
+
+class Plain(Struct):
+    """A prompt that needs no template."""
+
+    content: str | TokenIds
+    images: Sequence[str] = ()
+
+
+class ToolChoice(NamedTuple):
+    mode: Literal["none", "auto", "required"] = "auto"
+    name: str | None = None  # the one tool that is required
+    parallel: bool = True
+
+
+class Bootstrap(NamedTuple):
+    """Where SGLang's prefill and decode workers meet, for a caller that pairs them itself."""
+
+    host: str
+    port: int
+    room: int
+
+
+class Request(Struct, kw_only=True):
+    model: str | None
+    prompts: Sequence[Chat | Plain]
+    sampling: Sampling
+    max_tokens: int | None  # None fills the context
+    n: int = 1  # choices for each prompt
+    stops: list[str] = []
+    stop_ids: Sequence[int] = ()
+    keep_stop: bool = False
+    add_special_tokens: bool = True  # to a plain text
+    skip_special_tokens: bool = True
+    echo: bool = False
+    logprobs: int | None = None  # how many alternatives go with each
+    prompt_logprobs: bool = False
+    tool_choice: ToolChoice = ToolChoice()
+    routing_key: str | None = None
+    rank: int | None = None  # the data-parallel rank that the caller insists on
+    bootstrap: Bootstrap | None = None
+    trace_headers: Sequence[tuple[str, str]] = ()
+
+    stream: bool
+    encoder: str  # its name in the core
+    encoder_options: Json  # the pipeline adds `model`
+    spellings: dict[str, str] = {}  # this API's own names for the fields above, for error messages
+
+    def field(self, name: str) -> str:
+        return self.spellings.get(name, name)
+
+
+PoolTask = Literal["embed", "classify", "rerank"]
+
+
+class PoolRequest(Struct, kw_only=True):
+    task: PoolTask
+    model: str | None
+    inputs: Sequence[str | TokenIds]
+    query: str | None = None  # goes in front of each input, as the first of a pair
+    add_special_tokens: bool = True
+    truncate_to: int | None = None  # tokens, or the context if that is less; None refuses what is too long
+    dimensions: int | None = None
+    routing_key: str | None = None
+    trace_headers: Sequence[tuple[str, str]] = ()
+    field: str = "input"  # this API's name for `inputs`

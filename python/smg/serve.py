@@ -1,0 +1,75 @@
+"""`python -m smg.serve`: the gateway's start, life and end."""
+
+import logging
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+
+import uvloop
+
+from smg.api.access import warn_if_exposed
+from smg.cli import parse_config
+from smg.config import Config
+from smg.engines.sockets import check_tls_files
+from smg.errors import SetupError
+from smg.pipeline import Pipeline
+from smg.serving import announce, listening, supply_workers, url_of, when_ready
+from smg.shutdown import Shutdown
+from smg.tasks import first_to_end, for_ever
+from smg.telemetry.logs import set_up_logging
+from smg.telemetry.metrics import watch_loop_lag
+
+_log = logging.getLogger("smg")
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until there is something to finish
+    config = parse_config()
+    set_up_logging(config)
+    warn_if_exposed(config)
+    _allow_many_sockets()
+    try:
+        uvloop.run(serve(config))
+    except SetupError as error:
+        sys.exit(f"smg: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+async def serve(config: Config) -> None:
+    """Runs until a signal has come and the replies have finished."""
+    check_tls_files(config)
+    if config.processes > 1:
+        from smg.processes.supervisor import supervise
+
+        return await supervise(config)
+
+    pipeline, shutdown = Pipeline(config), Shutdown()
+    await pipeline.fleet.catalog.load_from_flags()
+    shutdown.listen_for_signals()
+    async with listening(pipeline) as listeners:
+        url = url_of(config, listeners.port)
+        _log.info("Listening on %s", url)
+        return await first_to_end(
+            supply_workers(pipeline.fleet, config, shutdown),
+            shutdown.drain(pipeline, listeners.has_unsent),
+            _announce(pipeline, url),
+            watch_loop_lag(),
+        )
+
+
+async def _announce(pipeline: Pipeline, url: str) -> None:
+    announce(pipeline.config, url, await when_ready(pipeline))
+    await for_ever()
+
+
+def _allow_many_sockets() -> None:
+    with suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+if __name__ == "__main__":
+    main()

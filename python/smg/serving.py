@@ -1,0 +1,113 @@
+"""The parts of a running gateway. One process has them all, or they are split among a supervisor and its members."""
+
+import asyncio
+import gc
+import json
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, NamedTuple
+
+from smg.address import Address
+from smg.api.http.server import HttpServer
+from smg.config import Config
+from smg.engines.base import Feature
+from smg.errors import SetupError
+from smg.fleet.worker import Membership, Role
+from smg.local.launch import launched
+from smg.pipeline import Pipeline
+from smg.shutdown import Shutdown
+from smg.tasks import for_ever
+
+_YOUNG_OBJECTS = 20_000  # at Python's 700, a few requests in flight set off collections that find nothing
+_log = logging.getLogger("smg")
+
+
+class Listeners(NamedTuple):
+    port: int
+    has_unsent: Callable[[], bool]
+
+
+@asynccontextmanager
+async def listening(pipeline: Pipeline) -> AsyncIterator[Listeners]:
+    """Runs every front end, and closes the pipeline after them."""
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(pipeline.close)
+        server = HttpServer(pipeline)
+        stack.push_async_callback(server.stop)
+        port, unsent = await server.start(), [server.has_unsent]
+        if pipeline.config.grpc_port is not None:
+            from smg.api.grpc.server import GrpcServer  # grpcio costs memory and threads
+
+            grpc_server = GrpcServer(pipeline)
+            _log.info("Listening on %s", Address("grpc", _reachable_host(pipeline.config), await grpc_server.start()))
+            stack.push_async_callback(grpc_server.stop)
+            unsent.append(grpc_server.has_unsent)
+        yield Listeners(port, lambda: any(has_unsent() for has_unsent in unsent))
+
+
+def url_of(config: Config, port: int) -> str:
+    return str(Address("https" if config.tls_cert_path else "http", _reachable_host(config), port))
+
+
+def _reachable_host(config: Config) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+
+
+async def supply_workers(fleet: Membership, config: Config, shutdown: Shutdown) -> None:
+    """From the flags, the built-in engine and discovery. Runs until cancelled."""
+    for address in config.worker_urls:
+        fleet.add(address, Role.REGULAR)
+    for address, bootstrap_port in config.prefill:
+        fleet.add(address, Role.PREFILL, bootstrap_port)
+    for address in config.decode:
+        fleet.add(address, Role.DECODE)
+
+    if config.wants_builtin_engine:
+        await _run_builtin_engine(fleet, config, shutdown)
+    elif config.service_discovery:
+        from smg.fleet.discovery import discover  # its client library is an extra
+
+        await discover(fleet, config)
+    elif not (config.worker_urls or config.prefill or config.decode):
+        _log.warning("There are no workers. Pass --model or --worker-urls, or POST one to /workers.")
+    await for_ever()
+
+
+async def _run_builtin_engine(fleet: Membership, config: Config, shutdown: Shutdown) -> None:
+    assert config.model_path
+    _log.info("Starting the built-in engine for %s", config.model_path)
+    flags = [f"--mm-processor-kwargs={json.dumps(config.mm_processor_kwargs)}"] if config.mm_processor_kwargs else []
+    async with launched(config.model_path, *flags) as engine:
+        fleet.add(Address.parse(engine.url), Role.REGULAR)
+        status = await engine.process.wait()
+        if shutdown.asked.is_set():  # systemd signals every process of a service
+            await for_ever()
+        raise SetupError(f"The built-in engine exited with status {status}.")
+
+
+async def when_ready(pipeline: Pipeline) -> str:
+    """Returns a request to try, as a path and curl's arguments."""
+    while not pipeline.is_ready:
+        await asyncio.sleep(0.05)
+    gc.freeze()  # what start-up made lives on, and need not be scanned while tokens wait
+    gc.set_threshold(_YOUNG_OBJECTS)
+    model, *others = pipeline.fleet.catalog.models.values()
+    body: dict[str, Any] = {"model": model.name} if others else {}
+    if not pipeline.fleet.offers(model, Feature.GENERATION):
+        if model.head and len(model.head.labels) == 1:
+            path, body["query"], body["documents"] = "rerank", "Where is Paris?", ["Cats sleep.", "In France."]
+        else:
+            path, body["input"] = "classify" if model.head else "embeddings", "Hello"
+    elif model.codec.template_source:
+        path, body["messages"] = "chat/completions", [{"role": "user", "content": "Hello!"}]
+    else:
+        path, body["prompt"] = "completions", "Hello"
+    return f"/v1/{path} -d '{json.dumps(body)}'"
+
+
+def announce(config: Config, url: str, example: str) -> None:
+    if config.log_json:
+        _log.info("Ready")
+    else:
+        print(f"\nReady. Open {url}, or try:\n\n  curl {url}{example}\n", flush=True)

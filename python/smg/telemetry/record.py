@@ -1,0 +1,172 @@
+"""What is known of one request. However it ends, it ends here: counted, logged and traced once."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from smg._core import Reply
+from smg.errors import GatewayError, Kind
+from smg.request import new_id
+from smg.telemetry import metrics
+
+if TYPE_CHECKING:
+    from smg.telemetry.traces import RequestSpan, Tracer
+
+ID_HEADER = "x-request-id"
+_is_plain_id = re.compile(r"[A-Za-z0-9._:-]{1,128}").fullmatch
+_log = logging.getLogger("smg.requests")
+
+
+class Call(NamedTuple):
+    """A kind of request."""
+
+    api: str  # its route or method
+    operation: str  # what it does, in OpenTelemetry's words where it has any
+
+
+class Record:
+    """A front end makes one in the request's own task. The layers below find it with `current`."""
+
+    # Most requests leave most of these as they are.
+    call: Call | None = None  # None for probes and admin routes, which are not counted
+    model = ""
+    outcome = "cancelled"  # until the front end says otherwise
+    error: GatewayError | None = None
+    span: "RequestSpan | None" = None
+    worker = ""  # the latest to be called
+    attempts = 0
+    queued = 0.0
+    prompt_tokens = cached_tokens = completion_tokens = 0
+    first_token: float | None = None
+    was_cut_off = has_ended = False
+    _overhead: float | None = None
+    _reply: Reply | None = None
+
+    def __init__(self, offered_id: str | None = None) -> None:
+        self.id = offered_id if offered_id and _is_plain_id(offered_id) else new_id()
+        self.started = self.received = perf_counter()  # `received` moves on to the body's last byte
+
+    def begin(self, call: Call | None, headers: Mapping[str, str], tracer: "Tracer | None") -> None:
+        _current.set(self)
+        if call:
+            self.call = call
+            in_flight[self] = asyncio.current_task()
+            if tracer:
+                self.span = tracer.begin(call, headers)
+
+    def follow(self, reply: Reply, choices: int) -> None:
+        self._reply, self._choices, self._reply_made = reply, choices, perf_counter()
+        self.routes: dict[int, tuple[str, int]] = {}  # each prompt's worker, and the tokens predicted to be cached
+
+    def note_dispatch(self) -> None:
+        if self._overhead is None:
+            self._overhead = perf_counter() - self.received - self.queued
+
+    def note_recovery(self, migrated: bool) -> None:
+        (metrics.MIGRATIONS if migrated else metrics.RETRIES).add((self.model,))
+
+    def succeed(self) -> None:
+        """The client has all that it was going to get."""
+        if not self.error:
+            self.outcome = "ok"
+
+    def fail(self, error: Exception) -> GatewayError:
+        """Returns what to tell the client."""
+        if not isinstance(error, GatewayError):
+            _log.error("A request failed", exc_info=error)
+            error = GatewayError(Kind.INTERNAL, "The gateway failed. Its log says why.")
+        self.error, self.outcome = error, error.kind.name.lower()
+        return error
+
+    def count_progress(self) -> None:
+        """Counts what has happened since the last time, so that a long reply shows while it streams."""
+        if self._reply and self.call and (timing := self._reply.timing):
+            self._count_progress((self.call.api, self.model), self._reply.usage[2], timing[0])
+
+    def cut_off(self) -> None:
+        """Cancels the request's task, whose front end then asks `cut_off_error` what to tell the client."""
+        if task := in_flight.get(self):
+            self.was_cut_off = True
+            task.cancel()
+
+    def cut_off_error(self) -> GatewayError | None:
+        """None if the cancellation at hand has another cause."""
+        task = asyncio.current_task()
+        if not (self.was_cut_off and task) or task.uncancel():
+            return None
+        message = "The gateway shut down before the reply was finished (--shutdown-grace-secs)."
+        return GatewayError(Kind.UNAVAILABLE, message, code="shutting_down")
+
+    def end(self) -> None:
+        if self.call:
+            del in_flight[self]
+            seconds = perf_counter() - self.started
+            self._count((self.call.api, self.model), seconds)
+            level = logging.DEBUG if not self.error else logging.INFO if self.error.status < 500 else logging.WARNING
+            if _log.isEnabledFor(level):
+                _log.log(level, "Request ended", extra={"fields": self._fields(self.call, seconds)})
+            if self.span:
+                self.span.end(self)
+        # A task that the request started may keep this record for long.
+        self.has_ended, self._reply, self.error = True, None, None
+
+    def _count(self, labels: tuple[str, str], seconds: float) -> None:
+        metrics.REQUESTS.add((*labels, self.outcome))
+        metrics.DURATION.observe(labels, seconds)
+        if self._overhead is not None:
+            metrics.OVERHEAD.observe(labels, self._overhead)
+        if self._reply and (timing := self._reply.timing):
+            self._count_reply(labels, self._reply.usage, *timing)
+        if self.prompt_tokens:
+            metrics.PROMPT_TOKENS.add(labels, self.prompt_tokens)
+
+    def _count_reply(self, labels: tuple[str, str], usage: Sequence[int], wait: float, span: float) -> None:
+        self.prompt_tokens, self.cached_tokens, completion = usage
+        self._count_progress(labels, completion, wait)
+        if (gaps := completion / self._choices - 1) >= 1:
+            metrics.BETWEEN_TOKENS.observe(labels, span / gaps)
+        metrics.CACHED_TOKENS.add(labels, self.cached_tokens)
+        for worker, predicted in self.routes.values():
+            metrics.PREDICTED_TOKENS.add(labels, predicted)
+            if len(self.routes) == 1:  # a batch's usage is not known worker by worker
+                metrics.WORKER_PROMPT_TOKENS.add((worker,), self.prompt_tokens)
+                metrics.WORKER_CACHED_TOKENS.add((worker,), self.cached_tokens)
+
+    def _count_progress(self, labels: tuple[str, str], so_far: int, wait: float) -> None:
+        if self.first_token is None:
+            self.first_token = self._reply_made - self.started + wait
+            metrics.FIRST_TOKEN.observe(labels, self.first_token)
+        if so_far > self.completion_tokens:  # it falls when a choice starts over
+            metrics.COMPLETION_TOKENS.add(labels, so_far - self.completion_tokens)
+            self.completion_tokens = so_far
+
+    def _fields(self, call: Call, seconds: float) -> dict[str, Any]:
+        """No error message is among them, since one may quote the prompt."""
+        fields = {
+            "api": call.api,
+            "model": self.model,
+            "outcome": self.outcome,
+            "code": self.error and self.error.code,
+            "worker": self.worker,
+            "worker_status": getattr(self.error, "grpc_status", None),
+            "attempts": self.attempts,
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
+            "completion_tokens": self.completion_tokens,
+            "queued_ms": round(self.queued * 1000, 1),
+            "first_token_ms": self.first_token and round(self.first_token * 1000, 1),
+            "ms": round(seconds * 1000, 1),
+        }
+        return {name: value for name, value in fields.items() if value}
+
+
+in_flight: dict[Record, "asyncio.Task[Any] | None"] = {}  # the counted requests of this process
+
+_NO_REQUEST = Record()  # takes the notes of work that no front end began
+_NO_REQUEST.has_ended = True
+_current = ContextVar("record", default=_NO_REQUEST)
+current = _current.get

@@ -1,0 +1,114 @@
+"""Turns a request's image URLs into files. This knows no engine and no model."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from urllib.parse import unquote_to_bytes
+
+from aiohttp.abc import AbstractResolver
+
+from smg._core import decode_base64
+from smg.errors import GatewayError, Kind
+from smg.images import BadImage, ImageFile
+from smg.tasks import all_or_none
+from smg.vision.download import Downloader
+from smg.vision.limits import FetchLimits
+
+__all__ = ["FetchLimits", "ImageFetcher"]
+
+_HTTP = re.compile(r"\s{0,64}https?://", re.IGNORECASE | re.ASCII)
+_DATA = re.compile(r"\s{0,64}data:([^,]{0,1024}),", re.IGNORECASE | re.ASCII)
+_LONGEST_URL = 16 << 10
+
+
+class _Budget:
+    """Counts the bytes of one request's files."""
+
+    def __init__(self, limits: FetchLimits) -> None:
+        self._limits, self._spent = limits, 0
+
+    def spend(self, more: int, of_image: int) -> None:
+        self._spent += more
+        if of_image > self._limits.image_bytes:
+            raise BadImage(f"is larger than the limit of {self._limits.image_bytes:,} bytes")
+        if self._spent > self._limits.request_bytes:
+            raise BadImage(f"takes the request's images past the limit of {self._limits.request_bytes:,} bytes")
+
+
+class ImageFetcher:
+    def __init__(
+        self,
+        allow_private_hosts: bool,
+        allowed_domains: Sequence[str],
+        limits: FetchLimits = FetchLimits(),  # noqa: B008 (frozen)
+        resolver: AbstractResolver | None = None,
+    ) -> None:
+        self._limits = limits
+        self._downloader = Downloader(allow_private_hosts, allowed_domains, limits.redirects, resolver)
+        # Threads of its own, so that a header never waits behind a slow DNS look-up or another request's pixels.
+        self._threads = ThreadPoolExecutor(2, "smg-image-files")
+
+    async def fetch(self, urls: Sequence[str]) -> list[ImageFile]:
+        """All at once, and a repeated one once. The first failure stops the rest."""
+        if len(urls) > self._limits.images:
+            raise GatewayError(Kind.INVALID, f"The request has {len(urls)} images; the limit is {self._limits.images}.")
+        budget = _Budget(self._limits)
+        firsts: dict[object, int] = {}
+        # Hashing megabytes of base64 would hold up the loop, and a batch's shared image is one object.
+        places = [firsts.setdefault(url if len(url) <= _LONGEST_URL else id(url), i) for i, url in enumerate(urls)]
+        files = await all_or_none(self._fetch_one(place, urls[place], budget) for place in firsts.values())
+        by_place = dict(zip(firsts.values(), files, strict=True))
+        return [by_place[place] for place in places]
+
+    async def close(self) -> None:
+        await self._downloader.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _fetch_one(self, index: int, url: str, budget: _Budget) -> ImageFile:
+        run = asyncio.get_running_loop().run_in_executor
+        try:
+            if _HTTP.match(url):
+                return await run(self._threads, self._identify, await self._download(url, budget))
+            data = await run(self._threads, _inline_bytes, url, self._limits.image_bytes)
+            budget.spend(len(data), len(data))
+            return await run(self._threads, self._identify, [data])
+        except BadImage as problem:
+            raise problem.at(index) from None
+
+    async def _download(self, url: str, budget: _Budget) -> list[bytes]:
+        if len(url) > _LONGEST_URL:
+            raise BadImage(f"has a URL of more than {_LONGEST_URL:,} characters")
+        chunks, size = [], 0
+        try:
+            async with asyncio.timeout(self._limits.seconds), aclosing(self._downloader.chunks(url.strip())) as body:
+                async for chunk in body:
+                    size += len(chunk)
+                    budget.spend(len(chunk), size)
+                    chunks.append(chunk)
+        except TimeoutError:
+            raise BadImage(f"did not arrive within {self._limits.seconds:g} seconds") from None
+        return chunks
+
+    def _identify(self, chunks: list[bytes]) -> ImageFile:
+        from smg.vision import codec  # a gateway that sees no image never loads Pillow
+
+        if not (data := b"".join(chunks)):
+            raise BadImage("is empty")
+        return codec.identify(data, self._limits.pixels)
+
+
+def _inline_bytes(url: str, limit: int) -> bytes:
+    """The contents of a data URL, or of bare base64."""
+    if len(url) > 4 * limit + 2048:  # longer than any spelling of a file within the limit
+        raise BadImage(f"is larger than the limit of {limit:,} bytes")
+    head = _DATA.match(url)
+    try:
+        if head and not head[1].rstrip().lower().endswith("base64"):
+            return unquote_to_bytes(url[head.end() :])
+        return decode_base64(url, len(head[0].encode()) if head else 0)
+    except ValueError:
+        if head:
+            raise BadImage("has a data URL that is not valid base64") from None
+        raise BadImage("is not an http(s) URL, a data URL or base64 (local files are never read)") from None
