@@ -1,0 +1,83 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+ENGINES ?= $(HOME)/.cache/smg-engines
+FUZZ_SECONDS ?= 60
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/fuzz_targets/*.rs)))
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+CORE_SOURCES := Cargo.toml Cargo.lock $(shell find rust_core protos -type f)
+
+export PYO3_PYTHON := $(abspath $(BIN)/python)
+
+.PHONY: run test test-engines test-kubernetes fuzz lint format bench bench-overhead wheel
+
+run: .venv/core ## Serve MODEL with the built-in engine. More flags go in ARGS.
+	$(BIN)/python -m smg.serve --model $(MODEL) $(ARGS)
+
+# Cargo runs with --release here and in lint, to reuse what the core's build compiled.
+test: .venv/core .venv/dev
+	cargo test --locked --release
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-engines: .venv/core .venv/dev ## Test against real engines on the CPU. They take 15 GB in ENGINES.
+	UV=$(BIN)/uv tests/real_engines/install.sh $(ENGINES)
+	tests/real_engines/run.sh $(BIN)/python $(ENGINES) $(ARGS)
+
+test-kubernetes: .venv/core .venv/dev .venv/kubernetes ## Test discovery and the chart against a real API server. Needs micromamba.
+	SMG_TEST_KUBERNETES=$(abspath .venv/kubernetes/bin) $(BIN)/pytest -k real_cluster
+
+fuzz: .venv/core .venv/dev $(BIN)/cargo-fuzz ## Fuzz each parser for FUZZ_SECONDS, then the routes. Needs a C++ compiler.
+	PYTHONPATH=. $(BIN)/python fuzz/fixtures.py
+	for target in $(FUZZ_TARGETS); do \
+		CARGO_PROFILE_DEV_OPT_LEVEL=1 $(BIN)/cargo-fuzz run --dev --sanitizer none --features libfuzzer $$target \
+			-- -max_total_time=$(FUZZ_SECONDS) -timeout=10 -len_control=0 -max_len=512 || exit; \
+	done
+	FUZZ_ROUNDS=1000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest tests/api/test_generated_bodies.py
+
+lint: .venv/core .venv/dev
+	cargo fmt --all --check
+	cargo clippy --locked --release --workspace --all-targets --features python -- --deny warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python -m mypy.stubtest smg._core
+
+format: .venv/core .venv/dev
+	cargo fmt --all
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+	$(BIN)/python tools/document_flags.py
+
+bench: .venv/core .venv/dev ## Save a run of the micro-benchmarks, and fail if it is slower than the last saved one.
+	$(BIN)/pytest benches --benchmark-autosave --benchmark-columns=min,median --benchmark-max-time=0.5 \
+		$(if $(wildcard .benchmarks/*/*.json),--benchmark-compare --benchmark-compare-fail=min:25%)
+
+bench-overhead: .venv/core .venv/dev ## Measure CPU, latency and memory end to end, beside the peer.
+	$(BIN)/python -m benches.overhead --peer $(ARGS)
+
+wheel: .venv/tools
+	$(BIN)/maturin build --locked --release --out dist
+
+.venv/tools:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv maturin
+	touch $@
+
+.venv/runtime: .venv/tools pyproject.toml
+	$(INSTALL) --requirements pyproject.toml --extra local
+	touch $@
+
+.venv/dev: .venv/runtime
+	$(INSTALL) --group dev
+	touch $@
+
+.venv/core: .venv/runtime $(CORE_SOURCES)
+	VIRTUAL_ENV=$(abspath .venv) $(BIN)/maturin develop --locked --release --uv
+	touch $@
+
+.venv/kubernetes: | .venv/tools
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge kubernetes-server kubernetes-client kubernetes-helm etcd
+
+$(BIN)/cargo-fuzz: | .venv/tools
+	cargo install --quiet --locked --debug --root .venv cargo-fuzz

@@ -1,0 +1,65 @@
+//! Whatever a worker says of its cache, requests are still routed, and the index keeps to its budget.
+#![no_main]
+
+use arbitrary::Arbitrary;
+use prost::Message;
+use smg_core::index::{Request, Router};
+use smg_core::protos::smg::grpc::common::kv_cache_event::Data;
+use smg_core::protos::smg::grpc::common::*;
+
+const BUDGET: usize = 1 << 17;
+
+/// Hashes and tokens come from small sets, so that events refer to each other.
+#[derive(Arbitrary, Debug)]
+enum Event<'a> {
+    Bytes(&'a [u8]),
+    Stored { parent: Option<u8>, blocks: Vec<(u8, bool, u8, i32)> },
+    Removed(Vec<u8>),
+    Cleared,
+    Load(u32, u32, Option<u32>),
+    Route(Vec<(bool, u8)>),
+}
+
+fn tokens(token: bool, count: u8) -> Vec<u32> {
+    vec![token.into(); count.into()]
+}
+
+fn block((hash, token, count, block_size): (u8, bool, u8, i32)) -> KvBlock {
+    KvBlock { block_hash: i64::from(hash % 16), token_ids: tokens(token, count), block_size }
+}
+
+libfuzzer_sys::fuzz_target!(|events: Vec<(bool, Event)>| {
+    let mut router = Router::new("cache_aware", BUDGET).unwrap();
+    let (slots, mut sequences, mut leases) = ([router.add("a"), router.add("b")], [0; 2], Vec::new());
+    for (second, event) in events {
+        let rank = usize::from(second);
+        sequences[rank] += 1;
+        let mut batch =
+            KvEventBatch { sequence_number: sequences[rank], dp_rank: Some(second.into()), ..Default::default() };
+        let mut add = |data| batch.events.push(KvCacheEvent { data: Some(data) });
+        match event {
+            Event::Bytes(bytes) => _ = batch.merge(bytes),
+            Event::Stored { parent, blocks } => add(Data::Stored(KvBlocksStored {
+                blocks: blocks.into_iter().map(block).collect(),
+                parent_block_hash: parent.map(|hash| i64::from(hash % 16)),
+                ..Default::default()
+            })),
+            Event::Removed(hashes) => add(Data::Removed(KvBlocksRemoved {
+                block_hashes: hashes.into_iter().map(|hash| i64::from(hash % 16)).collect(),
+            })),
+            Event::Cleared => add(Data::Cleared(KvCacheCleared {})),
+            Event::Load(running_requests, waiting_requests, waiting_uncached_tokens) => {
+                batch.load =
+                    Some(EngineLoad { running_requests, waiting_requests, waiting_uncached_tokens, load_only: false });
+            }
+            Event::Route(runs) => {
+                let ids: Vec<u32> = runs.into_iter().flat_map(|(token, count)| tokens(token, count)).collect();
+                leases.push(router.choose(&slots, &Request { ids: &ids, key: None, images: &[] }).unwrap());
+            }
+        }
+        if router.apply_kv_events(&slots, &batch.encode_to_vec()).is_err() {
+            router.forget(slots[rank]);
+        }
+        assert!(router.index_bytes_used() <= BUDGET);
+    }
+});

@@ -1,0 +1,388 @@
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from smg_grpc_proto.generated import common_pb2 as pb
+
+from smg._core import POLICIES, Router, TokenIds
+from tests.reference import routing as reference
+
+MIB = 1 << 20
+PAD = 7
+
+
+def fleet(size, policy="cache_aware", budget=16 * MIB):
+    router = Router(policy, budget)
+    return router, [router.add(f"grpc://worker-{n}") for n in range(size)]
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(100, 50_000), k=length)
+
+
+def place(router, slots, ids, **options):
+    return router.choose(slots, TokenIds(ids), **options)
+
+
+def cached(router, slot, ids, **options):
+    """What the router believes the slot holds. Asking also teaches it the prompt."""
+    return place(router, [slot, slot], ids, **options).predicted_cached
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_load_is_counted_at_once_and_given_back_once(policy):
+    router, slots = fleet(3, policy)
+    leases = [place(router, slots[1:], text(n, 40)) for n in range(30)]
+    assert [router.load(slot) for slot in slots] == [sum(lease.slot == slot for lease in leases) for slot in slots]
+    assert router.load(slots[0]) == 0
+    for _ in range(2):
+        leases[0].prefilled()
+        leases[0].release()
+    assert sum(map(router.load, slots)) == 29
+    leases.clear()
+    assert sum(map(router.load, slots)) == 0
+
+
+def test_a_lease_may_outlive_its_slot():
+    router, (slot,) = fleet(1)
+    lease = place(router, [slot], [1])
+    router.remove(slot)
+    again = router.add("grpc://worker-0")
+    held = place(router, [again], [1])
+    lease.release()
+    assert (router.load(slot), router.load(held.slot)) == (0, 1)
+    with pytest.raises(ValueError, match="not in the router"):
+        place(router, [slot, again], [1])
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="fastest"):
+        Router("fastest", MIB)
+    with pytest.raises(ValueError, match="at least 131072 bytes"):
+        Router("cache_aware", 100)
+    for policy in POLICIES:
+        with pytest.raises(ValueError, match="no candidate"):
+            place(Router(policy, MIB), [], [1])
+
+
+def test_round_robin_is_fair_to_each_model():
+    router, slots = fleet(4, "round_robin")
+    turns = [place(router, model, [1]).slot for _ in range(4) for model in (slots[:2], slots[2:])]
+    assert turns == [slots[n] for n in (0, 2, 1, 3)] * 2
+
+
+@pytest.mark.parametrize(("policy", "spread"), [("random", 400), ("power_of_two", 15), ("least_load", 0)])
+def test_policies_spread_load(policy, spread):
+    router, slots = fleet(4, policy)
+    leases = [place(router, slots, [1]) for _ in range(4000)]
+    loads = Counter(lease.slot for lease in leases)
+    assert len(loads) == 4 and max(loads.values()) - min(loads.values()) <= spread
+
+
+@pytest.mark.parametrize("policy", ["cache_aware", "least_load", "power_of_two"])
+def test_other_processes_count(policy):
+    router, slots = fleet(2, policy)
+    router.set_outside_load(slots[0], 50)
+    assert {place(router, slots, text(n, 300)).slot for n in range(20)} == {slots[1]}
+
+
+def test_consistent_hashing_moves_only_the_keys_of_a_lost_worker():
+    router, slots = fleet(5, "consistent_hashing")
+    before = {n: place(router, slots, text(n, 5), key=f"user-{n}").slot for n in range(1000)}
+    after = {n: place(router, slots[:0:-1], [1], key=f"user-{n}").slot for n in before}
+    assert all(after[n] == slot for n, slot in before.items() if slot != slots[0])
+    assert all(150 < count < 250 for count in Counter(before.values()).values())
+    assert place(router, slots, [1], key="\udcff").slot in slots
+
+
+def test_consistent_hashing_without_a_key_goes_by_the_opening():
+    router, slots = fleet(8, "consistent_hashing")
+    homes = [{place(router, slots, text(n, 300) + text(-tail, 99)).slot for tail in range(5)} for n in range(20)]
+    assert all(len(home) == 1 for home in homes) and len(set.union(*homes)) > 4
+
+
+@pytest.mark.parametrize("turn_tokens", [60, 600])
+def test_conversations_that_share_a_preamble_spread_and_return(turn_tokens):
+    router, slots = fleet(4)
+    homes = [set() for _ in range(16)]
+    for turn in range(1, 4):
+        for who, home in enumerate(homes):
+            home.add(place(router, slots, text("preamble", 24) + text(who, turn_tokens * turn)).slot)
+    assert all(len(home) == 1 for home in homes) and len(set.union(*homes)) > 2
+
+
+@pytest.mark.parametrize("tokens", [10, 500, 16_000])
+def test_a_hot_prefix_makes_no_hot_spot(tokens):
+    router, slots = fleet(4)
+    ids = TokenIds(text(0, tokens))
+    leases = [router.choose(slots, ids) for _ in range(400)]
+    loads = Counter(lease.slot for lease in leases)
+    assert len(loads) == 4 and max(loads.values()) <= 100 * 5 // 4 + 9
+
+
+def test_a_popular_prefix_is_copied_though_no_worker_is_busy():
+    router, slots = fleet(4)
+    system, hits = text("system", 4096), []
+    homes = Counter()
+    for who in range(400):
+        lease = place(router, slots, system + text(who, 300))
+        lease.release()
+        homes[lease.slot] += 1
+        hits.append(lease.predicted_cached == 4096)
+    assert all(hits[1:20]) and hits.count(False) == 4 and max(homes.values()) < 200
+
+
+def test_pending_prefill_counts_until_the_first_token():
+    router, slots = fleet(2)
+    long = place(router, slots[:1], text(0, 20_000))
+    assert {place(router, slots, text(n, 300)).slot for n in range(1, 20)} == {slots[1]}
+    long.prefilled()
+    assert {place(router, slots, text(n, 300)).slot for n in range(20, 40)} == set(slots)
+
+
+def test_replicas_agree_on_new_conversations():
+    names = [f"grpc://worker-{n}" for n in range(8)]
+    placements = []
+    for order in (names, names[::-1]):
+        router = Router("cache_aware", 16 * MIB)
+        slots = {router.add(name): name for name in order}
+        chosen = {who: slots[place(router, [*slots], text("preamble", 24) + text(who, 700)).slot] for who in order}
+        placements.append(chosen)
+    assert placements[0] == placements[1] and len(set(placements[0].values())) > 2
+
+
+def test_replicas_find_each_others_conversations_without_events():
+    (first, slots), (second, _) = fleet(8), fleet(8)
+    for who in range(20):
+        opening = text("preamble", 24) + text(who, 700)
+        assert place(first, slots, opening).slot == place(second, slots, opening + text(-who, 300)).slot
+
+
+def test_forgetting_keeps_the_load_and_the_other_slots():
+    router, slots = fleet(2)
+    leases = [place(router, [slot, slot], text(0, 64)) for slot in slots]
+    router.forget(slots[0])
+    assert [cached(router, slot, text(0, 64)) for slot in slots] == [0, 64]
+    assert router.load(leases[0].slot) == 1
+
+
+def test_reordered_tokens_are_another_prefix():
+    router, (slot,) = fleet(1)
+    shuffler, ids = random.Random(0), list(range(16))
+    orders = {tuple(shuffler.sample(ids, 16)) for _ in range(20_000)}
+    assert not any(cached(router, slot, order) for order in orders)
+
+
+@pytest.mark.parametrize(
+    ("between", "digests", "shared"),
+    [(32, "ab", 224), (32, "xb", 32), (32, "ax", 128), (32, "ba", 32), (0, "ab", 192), (0, "ax", 32)],
+)
+def test_prompts_share_only_what_precedes_a_different_image(between, digests, shared):
+    router, (slot,) = fleet(1)
+    ids = text(0, 32) + [PAD] * 64 + text(1, between) + [PAD] * 64 + text(2, 32)
+    cached(router, slot, ids, images=[(PAD, "a"), (PAD, "b")])
+    assert cached(router, slot, ids, images=[(PAD, digest) for digest in digests]) == shared
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_decisions_agree_with_the_reference(seed):
+    rng = random.Random(seed)
+    router, slots = fleet(6)
+    targets = {slot: reference.Target() for slot in slots}
+    prompts, held, judge = [[]], [], reference.Judge()
+    for _ in range(300):
+        stem = rng.choice(prompts[-20:])
+        ids = stem[: rng.choice([1500, rng.randrange(1500)])] + text(rng.random(), rng.randrange(300))
+        prompts.append(ids)
+        candidates = rng.sample(slots, rng.randrange(2, 7))
+        lease = place(router, candidates, ids)
+        target = targets[lease.slot]
+        assert judge.accepts(target, [targets[slot] for slot in candidates], ids)
+        assert lease.predicted_cached == target.cached(ids)
+        target.learn(ids)
+        target.requests += 1
+        target.prefill += len(ids) - lease.predicted_cached
+        held.append((lease, len(ids) - lease.predicted_cached))
+        while len(held) > rng.randrange(seed * 40 + 1, seed * 40 + 30):
+            lease, prefill = held.pop(rng.randrange(len(held)))
+            lease.release()
+            targets[lease.slot].requests -= 1
+            targets[lease.slot].prefill -= prefill
+
+
+BURST = """
+import psutil
+from smg._core import Router, TokenIds
+tail, process = TokenIds(range(4095)), psutil.Process()
+before = process.memory_info().rss
+router = Router("cache_aware", 16 << 20)
+slots = [router.add(name) for name in "abcd"]
+used = 0
+for n in range(20_000):
+    router.choose(slots, TokenIds([n]) + tail)
+    used = max(used, router.index_bytes_used)
+grown = process.memory_info().rss - before
+print(used, grown, *(router.choose(slots, TokenIds([n]) + tail).predicted_cached for n in (0, 19_000)))
+"""
+
+
+def test_a_burst_stays_within_the_budget_and_evicts_the_oldest():
+    used, grown, oldest, recent = map(int, subprocess.check_output([sys.executable, "-c", BURST]).split())
+    assert 4 * MIB < used <= 16 * MIB and grown < used + 2 * MIB
+    assert (oldest, recent) == (0, 4096)
+
+
+class Publisher:
+    """One rank's KV events, in the published message."""
+
+    def __init__(self, router, slots, block_size=16, rank=None):
+        self.router, self.slots, self.block_size, self.rank, self.sequence = router, slots, block_size, rank, 40
+
+    def send(self, *events, step=1, **fields):
+        self.sequence += step
+        batch = pb.KvEventBatch(sequence_number=self.sequence, dp_rank=self.rank, events=events, **fields)
+        self.router.apply_kv_events(self.slots, batch.SerializeToString())
+
+    def ends(self, ids, start):
+        return range(start + self.block_size, len(ids) + 1, self.block_size)
+
+    def stored(self, ids, start=0, **fields):
+        size = self.block_size
+        blocks = [
+            pb.KvBlock(block_hash=hash((*ids[:end],)), token_ids=ids[end - size : end], block_size=size)
+            for end in self.ends(ids, start)
+        ]
+        parent = hash((*ids[:start],)) if start else None
+        return pb.KvCacheEvent(stored=pb.KvBlocksStored(blocks=blocks, parent_block_hash=parent, **fields))
+
+    def removed(self, ids, start=0):
+        hashes = [hash((*ids[:end],)) for end in self.ends(ids, start)]
+        return pb.KvCacheEvent(removed=pb.KvBlocksRemoved(block_hashes=hashes))
+
+
+CLEARED = pb.KvCacheEvent(cleared=pb.KvCacheCleared())
+
+
+@pytest.mark.parametrize("block_size", [1, 16, 24, 64, 528])
+def test_events_of_any_block_size_agree_with_the_reference(block_size):
+    rng = random.Random(block_size)
+    for case in range(12):
+        router, slots = fleet(1)
+        worker, ids = Publisher(router, slots, block_size), text(case, 9000 if case == 0 and block_size > 1 else 1700)
+        first, kept, whole = sorted(rng.randrange(len(ids) // block_size + 1) * block_size for _ in range(3))
+        worker.send(worker.stored(ids[:first]))
+        worker.send(worker.stored(ids[:whole], first), worker.removed(ids[:whole], kept))
+        assert cached(router, slots[0], ids) == max(reference.checkpoints(kept), default=0)
+
+
+def test_events_draw_a_prompt_to_the_worker_that_has_it():
+    router, slots = fleet(8)
+    for slot in slots:
+        worker = Publisher(router, [slot])
+        worker.send(worker.stored(text(slot, 400)))
+    assert [place(router, slots, text(slot, 500)).slot for slot in slots] == slots
+
+
+@pytest.mark.parametrize(("removals", "left"), [(1, 64), (2, 0), (3, 0)])
+def test_copies_are_counted(removals, left):
+    router, slots = fleet(1)
+    worker, ids = Publisher(router, slots), text(0, 64)
+    worker.send(worker.stored(ids), worker.stored(ids), *[worker.removed(ids)] * removals)
+    assert cached(router, slots[0], ids) == left
+
+
+def test_a_decision_counts_before_its_event_and_not_after_its_removal():
+    router, slots = fleet(1)
+    worker, ids = Publisher(router, slots, 64), text(0, 250)
+    worker.send(worker.stored(text(1, 64)))
+    assert [cached(router, slots[0], ids) for _ in range(2)] == [0, 192]
+    worker.send(worker.stored(ids), worker.removed(ids))
+    assert cached(router, slots[0], ids) == 0
+
+
+@pytest.mark.parametrize("fields", [{"lora_name": "poet"}, {"cache_salt": "tenant"}])
+def test_another_namespace_is_no_hit(fields):
+    router, slots = fleet(1)
+    worker, ids = Publisher(router, slots), text(0, 64)
+    worker.send(worker.stored(ids[:32], **fields), worker.stored(ids, 32))
+    assert cached(router, slots[0], ids) == 0
+
+
+def test_blocks_under_an_unknown_parent_are_no_prefix():
+    router, slots = fleet(1)
+    worker, ids = Publisher(router, slots), text(0, 64)
+    worker.send(worker.stored(ids, 32))
+    assert cached(router, slots[0], ids[32:]) == 0
+
+
+def test_each_rank_has_its_own_sequence_and_cache():
+    router, slots = fleet(2)
+    ranks, ids = [Publisher(router, slots, rank=rank) for rank in range(2)], text(0, 64)
+    ranks[1].sequence = 7
+    for rank in ranks * 2:
+        rank.send(rank.stored(ids))
+    ranks[0].send(CLEARED)
+    assert [cached(router, slot, ids) for slot in slots] == [0, 64]
+
+
+def test_ranks_may_share_a_slot():
+    router, slots = fleet(1)
+    (first, second), ids = [Publisher(router, slots, rank=rank) for rank in range(2)], text(0, 64)
+    first.send(CLEARED, first.stored(ids))
+    second.send(CLEARED, second.stored(ids[:32]))
+    second.send(second.removed(ids))
+    assert cached(router, slots[0], ids) == 64
+
+
+def test_heartbeats_repeats_and_empty_batches_change_nothing():
+    router, slots = fleet(1)
+    worker, ids = Publisher(router, slots), text(0, 64)
+    worker.send(step=-40, load=pb.EngineLoad(load_only=True))
+    worker.send(worker.stored(ids), step=9)
+    worker.send(worker.stored(ids), step=0)
+    worker.send(step=0, load=pb.EngineLoad(load_only=True))
+    worker.send()
+    worker.send(worker.removed(ids, 32))
+    assert cached(router, slots[0], ids) == 32
+
+
+@pytest.mark.parametrize("step", [2, -5])
+def test_a_gap_is_refused_until_the_slot_is_forgotten(step):
+    router, slots = fleet(1)
+    worker = Publisher(router, slots)
+    worker.send()
+    with pytest.raises(ValueError, match=f"batch {41 + step} after 41"):
+        worker.send(step=step)
+    router.forget(slots[0])
+    worker.send(worker.stored(text(0, 64)), step=100)
+    assert cached(router, slots[0], text(0, 64)) == 64
+
+
+def test_bad_batches_are_refused():
+    router, slots = fleet(2)
+    with pytest.raises(ValueError, match="malformed"):
+        router.apply_kv_events(slots, b"\xff\xff")
+    for rank in (-1, 2):
+        with pytest.raises(ValueError, match=f"rank {rank}"):
+            Publisher(router, slots, rank=rank).send()
+
+
+def test_reported_load_counts_only_beyond_our_own():
+    router, slots = fleet(2, "least_load")
+    worker = Publisher(router, slots[:1])
+    held = [place(router, [slot], [1]) for slot in (slots[0], slots[0], *[slots[1]] * 3)]
+    for running, emptier in [(2, slots[0]), (4, slots[1]), (0, slots[0])]:
+        worker.send(step=0, load=pb.EngineLoad(running_requests=running, load_only=True))
+        assert place(router, slots, [1]).slot == emptier
+    assert sum(map(router.load, slots)) == len(held)
+
+
+def test_events_stay_within_the_budget():
+    router, slots = fleet(1, budget=MIB // 8)
+    worker = Publisher(router, slots)
+    for n in range(1000):
+        worker.send(worker.stored(text(n, 128)))
+        assert router.index_bytes_used <= MIB // 8
+    assert [cached(router, slots[0], text(n, 128)) for n in (0, 999)] == [0, 128]

@@ -1,0 +1,272 @@
+"""xgrammar, which SGLang and vLLM use, and the built-in engine must allow a model's calls and no other output."""
+
+import functools
+import json
+import random
+
+import pytest
+import transformers
+import xgrammar
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from xgrammar.testing import _is_grammar_accept_string
+
+from smg.formats import NamedTool
+from smg.formats.description import BUILT_IN
+from smg.local.grammar import compile_grammar
+from smg.local.request import Constraint
+from smg.local.vocabulary import Vocabulary
+from tests.support.output import named, parse, run, tool
+
+FIND = tool("find", ["q"], q="string", n="integer", unit={"type": "string", "enum": ["km", "mi"]})
+TOOLS = [FIND, tool("ping")]
+INTEGERS = '{"type": "array", "items": {"type": "integer"}}'
+ARGUMENTS = {"q": "a", "n": 5, "unit": "km"}
+JSON = json.dumps(ARGUMENTS)
+DSML = "｜DSML｜ "
+# Each format's (before, call to find, separator, call to ping, after).
+WRITTEN = {
+    "qwen": (
+        "",
+        f'<tool_call>\n{{"name": "find", "arguments": {JSON}}}\n</tool_call>',
+        "\n",
+        '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>',
+        "",
+    ),
+    "qwen_coder": (
+        "",
+        "<tool_call>\n<function=find>\n"
+        + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in ARGUMENTS.items())
+        + "</function>\n</tool_call>",
+        "\n",
+        "<tool_call>\n<function=ping>\n</function>\n</tool_call>",
+        "",
+    ),
+    "glm47_moe": (
+        "",
+        "<tool_call>find"
+        + "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in ARGUMENTS.items())
+        + "</tool_call>",
+        "",
+        "<tool_call>ping</tool_call>",
+        "",
+    ),
+    "deepseek41": (
+        f"<{DSML}calls>\n",
+        f'<{DSML}invoke name="find">\n'
+        + "".join(
+            f'<{DSML}parameter name="{key}" string="{json.dumps(key != "n")}">{value}</{DSML}parameter>\n'
+            for key, value in ARGUMENTS.items()
+        )
+        + f"</{DSML}invoke>\n",
+        "",
+        f'<{DSML}invoke name="ping">\n</{DSML}invoke>\n',
+        f"</{DSML}calls>",
+    ),
+    "deepseek31": (
+        "<｜tool▁calls▁begin｜>",
+        f"<｜tool▁call▁begin｜>find<｜tool▁sep｜>{JSON}<｜tool▁call▁end｜>",
+        "",
+        "<｜tool▁call▁begin｜>ping<｜tool▁sep｜>{}<｜tool▁call▁end｜>",
+        "<｜tool▁calls▁end｜>",
+    ),
+    "kimik2": (
+        "<|tool_calls_section_begin|>",
+        f"<|tool_call_begin|>functions.find:0<|tool_call_argument_begin|>{JSON}<|tool_call_end|>",
+        "",
+        "<|tool_call_begin|>functions.ping:1<|tool_call_argument_begin|>{}<|tool_call_end|>",
+        "<|tool_calls_section_end|>",
+    ),
+    "mistral": ("", f"[TOOL_CALLS]find[ARGS]{JSON}", "", "[TOOL_CALLS]ping[ARGS]{}", ""),
+    "gemma4": (
+        "",
+        '<|tool_call>call:find{q:<|"|>a<|"|>,n:5,unit:<|"|>km<|"|>}<tool_call|>',
+        "",
+        "<|tool_call>call:ping{}<tool_call|>",
+        "",
+    ),
+    "pythonic": ("[", 'find(q="a", n=5, unit="km")', ", ", "ping()", "]"),
+}
+JSON_FIND, JSON_PING = f'{{"name": "find", "arguments": {JSON}}}', '{"name": "ping", "arguments": {}}'
+QWEN_FIND = WRITTEN["qwen"][1]
+
+
+@functools.cache
+def vocabulary():
+    """A token for each byte, which keeps the masks small."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    inner = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>")
+    return Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
+
+
+@functools.cache
+def grammars(kind, source):
+    build = {"json_schema": xgrammar.Grammar.from_json_schema, "structural_tag": xgrammar.Grammar.from_structural_tag}
+    return build[kind](source), compile_grammar(Constraint(kind, source), vocabulary())
+
+
+def is_allowed_by(grammar, text):
+    for token in vocabulary().encode(text):
+        if not grammar.allowed()[token]:
+            return False
+        grammar.consume(token)
+    return bool(grammar.allowed()[vocabulary().eos_ids[0]])
+
+
+def allows(plan, text):
+    theirs, ours = grammars(*plan.constraint)
+    verdict = _is_grammar_accept_string(theirs, text)
+    assert is_allowed_by(ours.fork(), text) == verdict, f"only xgrammar says {verdict} to {text!r}"
+    return verdict
+
+
+def forced(plan, text):
+    """The calls in a text that the plan's constraint allows."""
+    assert allows(plan, text)
+    turn = run(plan.parser, [text])
+    assert (turn.content, turn.is_cut_short) == ("", False)
+    return [(name, json.loads(arguments)) for name, arguments in turn.calls]
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_calls_are_forced_in_the_models_own_format(name):
+    before, find, separator, ping, after = WRITTEN[name]
+    one, other, both = (before + calls + after for calls in (find, ping, find + separator + ping))
+    required, single, only_find = (
+        named(name).plan("", TOOLS, choice, parallel, False)
+        for choice, parallel in [("required", True), ("required", False), (NamedTool("find"), True)]
+    )
+    assert forced(required, both) == [("find", ARGUMENTS), ("ping", {})]
+    assert forced(single, other) == [("ping", {})]
+    assert forced(only_find, one) == [("find", ARGUMENTS)]
+    assert not allows(single, both) and not allows(only_find, other) and not allows(only_find, both)
+    for wrong in (
+        "",
+        "Hello",
+        "Hello" + one,
+        one + "Hello",
+        one.replace("find", "lose"),
+        other.replace("ping", "find"),
+    ):
+        assert not allows(required, wrong)
+
+
+@pytest.mark.parametrize("name", ["qwen", "pythonic"])
+@pytest.mark.parametrize(("right", "wrong"), [("5", "five"), ("km", "ft")])
+def test_values_must_fit_their_schema(name, right, wrong):
+    before, find, _, _, after = WRITTEN[name]
+    assert not allows(named(name).plan("", TOOLS, "required", True, False), before + find.replace(right, wrong) + after)
+
+
+@pytest.mark.parametrize("text", ["[set()]", "[set(b=2)]", '[set("a:x"=1, b=2)]'])
+def test_optional_parameters_may_be_left_out(text):
+    plan = named("pythonic").plan("", [tool("set", **{"a:x": "integer", "b": "integer"})], "required", True, False)
+    assert forced(plan, text) == [("set", {key: n for key, n in (("a:x", 1), ("b", 2)) if str(n) in text})]
+
+
+def test_a_model_with_no_format_gets_a_plain_json_schema():
+    many, one = (named().plan("", TOOLS, "required", parallel, False) for parallel in (True, False))
+    assert many.constraint[0] == one.constraint[0] == "json_schema"
+    assert forced(many, f"[{JSON_FIND}, {JSON_PING}]") == [("find", ARGUMENTS), ("ping", {})]
+    assert forced(one, '{\n  "name": "ping",\n  "arguments": {}\n}') == [("ping", {})]
+    assert not allows(many, "[]") and not allows(one, f"[{JSON_FIND}, {JSON_PING}]")
+
+
+@pytest.mark.parametrize(("tools", "call"), [("qwen", QWEN_FIND), ("none", f"[{JSON_FIND}]")])
+@pytest.mark.parametrize(
+    ("prompt", "allowed", "refused"),
+    [
+        ("assistant\n", ["", "\n\n", "<think>\nhm\n</think>\n\n", "\n<think>hm</think>"], ["hm</think>", "<think>hm"]),
+        ("assistant\n<think>\n", ["</think>", "hm\n</think>\n\n"], ["", "hm", "hm</think>So"]),
+        ("assistant\n<think>\nWell,", [" hm</think>"], [""]),
+        ("assistant\n<think>\n\n</think>\n\n", [""], ["<think>hm</think>"]),
+    ],
+)
+def test_a_forced_call_leaves_room_for_reasoning(tools, call, prompt, allowed, refused):
+    plan = named(tools, "qwen3").plan(prompt, TOOLS, "required", True, False)
+    for start in allowed:
+        assert forced(plan, start + call) == [("find", ARGUMENTS)]
+    assert not any(allows(plan, start + call) for start in refused)
+
+
+def test_a_grammar_that_waits_for_reasoning_to_end_holds_only_the_call():
+    plan = named("qwen", "qwen3").plan("<think>", TOOLS, "required", True, False).if_grammar_waits
+    assert plan.starts_in_reasoning and allows(plan, "\n\n" + QWEN_FIND) and not allows(plan, "hm</think>" + QWEN_FIND)
+
+
+def test_harmony_may_analyse_before_its_call():
+    plan = named("harmony", "harmony").plan("<|start|>assistant", TOOLS, "required", True, False)
+    call = f"<|channel|>commentary to=functions.find <|constrain|>json<|message|>{JSON}"
+    for start in ("", "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"):
+        assert forced(plan, start + call) == [("find", ARGUMENTS)]
+    assert not allows(plan, "<|channel|>final<|message|>No.")
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("none", '{"name": "NAME", "arguments": {"v": VALUE}}'),
+        ("qwen", '<tool_call>\n{"name": "NAME", "arguments": {"v": VALUE}}\n</tool_call>'),
+        ("glm47_moe", "<tool_call>NAME<arg_key>v</arg_key><arg_value>VALUE</arg_value></tool_call>"),
+    ],
+)
+def test_each_tools_references_stay_its_own(name, written):
+    tools = [tool(kind, ["v"], v={"$ref": "#/$defs/V"}) for kind in ("integer", "boolean")]
+    for entry in tools:
+        items = {"anyOf": [{"type": entry["function"]["name"]}, {"$ref": "#/$defs/V"}]}
+        entry["function"]["parameters"]["$defs"] = {"V": {"type": "array", "items": items}}
+    plan = named(name).plan("", tools, "required", False, False)
+    text = written.replace("VALUE", "[1, [2]]")
+    assert forced(plan, text.replace("NAME", "integer")) == [("integer", {"v": [1, [2]]})]
+    assert not allows(plan, text.replace("NAME", "boolean"))
+
+
+@pytest.mark.parametrize("name", ["none", *sorted(BUILT_IN.tools)])
+def test_whatever_a_grammar_allows_parses_to_calls_that_fit(name):
+    """A model that picks at random among the allowed tokens."""
+    tools = [tool("set", ["on"], unit={"type": "string", "enum": ["km", "mi"]}, on="boolean"), tool("ping")]
+    for entry in tools:
+        entry["function"]["parameters"]["additionalProperties"] = False
+    plan, rng = named(name).plan("", tools, "required", True, False), random.Random(name)
+    pieces, (end,) = vocabulary().pieces, vocabulary().eos_ids
+    for _ in range(3):
+        grammar, written = grammars(*plan.constraint)[1].fork(), b""
+        while not ((allowed := grammar.allowed())[end] and (rng.random() < 0.5 or allowed.sum() == 1)):
+            allowed[end] = False
+            token = rng.choice(allowed.nonzero().flatten().tolist())
+            grammar.consume(token)
+            written += pieces[token]
+            assert len(written) < 5000, written
+        turn = run(plan.parser, [written.decode()])
+        assert turn.calls and (turn.content, turn.is_cut_short) == ("", False), written
+        for called, arguments in ((called, json.loads(text)) for called, text in turn.calls):
+            assert arguments.pop("unit", "km") in ("km", "mi")
+            assert (called, arguments) in [("ping", {}), ("set", {"on": True}), ("set", {"on": False})], written
+
+
+@pytest.mark.parametrize(
+    ("formats", "thought", "head", "call"),
+    [
+        (("qwen", "qwen3"), "<think>hm</think>\n\n", "", WRITTEN["qwen"][1]),
+        (
+            ("harmony", "harmony"),
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant",
+            "<|channel|>final<|message|>",
+            f"<|channel|>commentary to=functions.find <|constrain|>json<|message|>{JSON}",
+        ),
+    ],
+    ids=["qwen", "harmony"],
+)
+def test_beside_a_schema_the_model_may_call_or_answer(formats, thought, head, call):
+    plan = named(*formats).plan_with_schema("", TOOLS, "auto", True, INTEGERS)
+    assert allows(plan, thought + call) and allows(plan, f"{thought}{head}[1]") and allows(plan, f"{head}[1]")
+    assert not allows(plan, f"{thought}{head}Hello")
+    assert parse(plan.parser, f"{thought}{head}[1]").content == "[1]"
+
+
+def test_a_harmony_answer_keeps_its_channel_under_a_schema():
+    plan = named("harmony", "harmony").plan_with_schema("", None, "auto", True, INTEGERS)
+    written = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>[1]"
+    assert allows(plan, written) and not allows(plan, "[1]")
+    assert (parse(plan.parser, written).reasoning, parse(plan.parser, written).content) == ("hm", "[1]")

@@ -1,0 +1,164 @@
+"""A worker's failure is another worker's job, before the first token and after it."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from tests.support.engines import Script, Sglang, Trtllm, Vllm
+from tests.support.gateway import END, HELLO, both_modes, events, eventually, gateway
+
+TEXT = "Café 東京 🙂, then EN, then END and more"
+FLAGS = ("--policy", "round_robin", "--breaker-threshold", "1000")
+
+
+@pytest.fixture(scope="module")
+def gw():
+    with gateway([Vllm(), Sglang(server={"skip_tokenizer_init": False}), Trtllm()], *FLAGS) as started:
+        yield started
+
+
+def prompt_of(request):
+    return list(getattr(request.tokenized, "input_ids", None) or request.tokenized.input_token_ids)
+
+
+def fail_first(gw, after, times=1, **options):
+    """Every engine carries on with TEXT from where its prompt ends, and the first `times` asked fail."""
+    tokens, asked = gw.ids(TEXT, END), itertools.count()
+    base = gw.post("/v1/tokenize", messages=HELLO).json()["count"]
+    for engine in gw.engines:
+        engine.reset()
+        engine.script = script = Script(fail_after=after, **options)
+
+        def answer(prompt, script=script):
+            assert prompt[base:] == tokens[: len(prompt) - base]
+            script.fail = grpc.StatusCode.INTERNAL if next(asked) < times else None
+            return tokens[len(prompt) - base :]
+
+        script.answer = answer
+    return tokens
+
+
+def requests(gw):
+    return sorted((request for engine in gw.engines for request in engine.requests), key=lambda r: len(prompt_of(r)))
+
+
+@both_modes
+def test_a_reply_is_unbroken_wherever_its_worker_fails(gw, stream):
+    """The failure falls inside characters and inside a possible stop, in every dialect."""
+    fail_first(gw, 0, times=0)
+    unbroken = gw.chat(stream, stop="END")
+    assert (unbroken.text, unbroken.matched) == ("Café 東京 🙂, then EN, then ", "END")
+    for after in range(unbroken.usage["completion_tokens"]):
+        fail_first(gw, after)
+        assert gw.chat(stream, stop="END") == unbroken
+        first, second = requests(gw)
+        assert len(prompt_of(second)) == len(prompt_of(first)) + after
+    assert eventually(gw.is_idle)
+
+
+def test_the_next_worker_gets_the_remaining_budget(gw):
+    tokens = fail_first(gw, 3, times=2, cached=5, logprobs=[-1.0])
+    body = gw.post("/v1/chat/completions", messages=HELLO, max_tokens=8, logprobs=True, return_token_ids=True).json()
+    assert (body["choices"][0]["token_ids"], len(body["choices"][0]["logprobs"]["content"])) == (tokens[:8], 8)
+    assert body["usage"]["prompt_tokens"] == len(prompt_of(requests(gw)[0]))
+    params = [getattr(request, "sampling_params", request) for request in requests(gw)]
+    assert [getattr(p, "max_new_tokens", None) or p.max_tokens for p in params] == [8, 5, 2]
+
+
+UNMOVABLE = [{"regex": ".*"}, {"frequency_penalty": 1}, {"presence_penalty": 1}, {"seed": 1}]
+
+
+@pytest.mark.parametrize("options", UNMOVABLE, ids=str)
+def test_a_stream_that_would_change_by_moving_ends_in_an_error(gw, options):
+    fail_first(gw, 3)
+    parts = events(gw.post("/v1/chat/completions", messages=HELLO, stream=True, **options))
+    assert "scripted failure" in parts[-1]["error"]["message"] and len(requests(gw)) == 1
+
+
+@pytest.mark.parametrize("options", UNMOVABLE, ids=str)
+def test_a_whole_reply_that_cannot_move_starts_again(gw, options):
+    tokens = fail_first(gw, 3)
+    reply = gw.chat(**options)
+    assert (reply.text, reply.usage["completion_tokens"]) == (TEXT, len(tokens))
+    first, second = requests(gw)
+    assert prompt_of(first) == prompt_of(second)
+
+
+@pytest.mark.parametrize(
+    ("code", "detail", "status", "attempts"),
+    [
+        (grpc.StatusCode.INTERNAL, "broken", 502, 3),
+        (grpc.StatusCode.RESOURCE_EXHAUSTED, "busy", 429, 3),
+        (grpc.StatusCode.UNAVAILABLE, "The request queue is full.", 429, 3),
+        (grpc.StatusCode.RESOURCE_EXHAUSTED, "Received message larger than max (9 vs. 4)", 413, 1),
+        (grpc.StatusCode.INVALID_ARGUMENT, "bad", 400, 1),
+        (grpc.StatusCode.FAILED_PRECONDITION, "bad grammar", 400, 1),
+    ],
+)
+def test_only_a_workers_own_failure_is_tried_elsewhere(gw, code, detail, status, attempts):
+    gw.say("x", fail=code, fail_detail=detail)
+    response = gw.post("/v1/chat/completions", messages=HELLO, stream=True)
+    assert (response.status_code, len(requests(gw))) == (status, attempts)
+    assert detail in response.json()["error"]["message"] and ("retry-after" in response.headers) == (status == 429)
+
+
+def test_a_request_goes_to_a_worker_that_can_honour_it(gw):
+    gw.say("ok", END)
+    for _ in range(4):
+        gw.chat(logit_bias={"5": 1}, seed=1)
+    assert [len(engine.requests) for engine in gw.engines] == [4, 0, 0]
+
+
+def test_a_stream_outlives_its_worker():
+    with gateway([Vllm(), Vllm()]) as gw, ThreadPoolExecutor(1) as pool:
+        gw.say(" a" * 100, delay=0.02)
+        reply = pool.submit(gw.chat, True, max_tokens=100)
+        assert eventually(lambda: any(engine.sent > 3 for engine in gw.engines))
+        first, second = sorted(gw.engines, key=lambda engine: -engine.sent)
+        first.stop()
+        assert (reply.result().text, reply.result().usage["completion_tokens"]) == (" a" * 100, 100)
+        assert second.requests
+
+
+def test_a_silent_worker_is_given_up_on():
+    with gateway([Vllm()], "--first-token-timeout-secs", "0.2") as gw:
+        gw.say("a", delay=3)
+        response = gw.post("/v1/chat/completions", messages=HELLO, stream=True)
+        assert response.status_code == 504 and "no first token" in response.text
+    with gateway([Vllm()], "--stall-timeout-secs", "0.1") as gw:
+        gw.say("a b", delay=1.5)
+        *_, content, error = events(gw.post("/v1/chat/completions", messages=HELLO, stream=True))
+        assert content["choices"][0]["delta"] == {"content": "a"} and "no further token" in error["error"]["message"]
+        assert eventually(gw.is_idle)
+
+
+def test_a_reply_may_move_to_a_worker_that_was_busy_when_it_began():
+    with gateway([Vllm(), Vllm()], *FLAGS) as gw:
+        fates = iter([(grpc.StatusCode.RESOURCE_EXHAUSTED, 0), (grpc.StatusCode.INTERNAL, 3), (None, 0)])
+        gw.say("")
+        for engine in gw.engines:
+
+            def answer(_, script=engine.script):
+                script.fail, script.fail_after = next(fates)
+                return gw.ids(" a" * 8)
+
+            engine.script.answer = answer
+        assert gw.chat(True, max_tokens=8).text == " a" * 8
+
+
+def test_a_reply_goes_to_a_worker_with_room_for_its_budget():
+    with gateway([Vllm(model={"max_context_length": 64}), Vllm()], *FLAGS) as gw:
+        gw.say(" a" * 100)
+        assert [gw.chat(max_tokens=100).text for _ in range(2)] == [" a" * 100] * 2
+        assert not gw.engine.requests
+        assert [gw.chat(max_tokens=2).text for _ in range(2)] == [" a a"] * 2
+        assert gw.engine.requests
+
+
+def test_a_room_of_the_callers_choosing_is_not_entered_twice():
+    with gateway([Sglang(), Sglang()], *FLAGS) as gw:
+        gw.say("a b c", fail=grpc.StatusCode.INTERNAL, fail_after=1)
+        response = gw.post("/generate", text="Hi", bootstrap_host="127.0.0.1", bootstrap_port=9001, bootstrap_room=7)
+        assert (response.status_code, len(requests(gw))) == (502, 1)

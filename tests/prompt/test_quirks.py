@@ -1,0 +1,122 @@
+"""Agents' conversations reach the model whole, under every chat template in `trl`."""
+
+import copy
+import functools
+import re
+
+import pytest
+
+from smg.chat import Chat
+from smg.prompt.template import Template
+from tests.support.trl_templates import CLAIMED, SOURCES
+
+SHOW_NO_CALLS = ("olmo3_think", "deepseek_r1_distill", "deepseekv3_v3")
+
+
+@functools.cache
+def template(name):
+    return Template(SOURCES[name], {"bos_token": "<s>", "eos_token": "</s>"})
+
+
+def render(name, messages, **fields):
+    untouched = copy.deepcopy(messages)
+    prompt = template(name).render(Chat(messages=messages, **fields))
+    assert messages == untouched
+    return prompt
+
+
+def tool_turn(arguments, result="Sun", **fields):
+    call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call]} | fields,
+        {"role": "tool", "tool_call_id": "call_1", "content": result},
+    ]
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_message_is_rendered_where_it_stands(name):
+    for roles in (
+        "system developer user user",
+        "system user assistant system user",
+        "user system assistant user developer system",
+        "user assistant system",
+    ):
+        messages = [{"role": role, "content": f"text{index}"} for index, role in enumerate(roles.split())]
+        prompt = render(name, messages)
+        places = [prompt.index(message["content"]) for message in messages]
+        assert places == sorted(places), roles
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "glm4_7"])
+def test_a_template_that_takes_a_late_system_message_gets_it_as_one(name):
+    def with_last(role):
+        return render(name, [{"role": "user", "content": "a"}, {"role": role, "content": "b"}])
+
+    assert with_last("system").count("system") == with_last("user").count("system") + 1
+
+
+@pytest.mark.parametrize("name", [name for name in CLAIMED if not name.startswith(SHOW_NO_CALLS)])
+@pytest.mark.parametrize("content", ["", "Looking."])
+def test_every_call_and_result_reaches_the_prompt(name, content):
+    calls = [{"id": f"call_{n}", "function": {"name": "f", "arguments": {"k": f"asked{n}"}}} for n in range(3)]
+    turn = {"role": "assistant", "content": content, "tool_calls": [call | {"type": "function"} for call in calls]}
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"told{n}"} for n in (2, 0, 1)]
+    prompt = render(name, [{"role": "user", "content": "Hi"}, turn, *results])
+    assert all(prompt.index(f"asked{n}") < prompt.index(f"told{n}") for n in range(3))
+
+
+def test_calls_that_get_a_turn_each_are_paired_with_their_results():
+    def order(call_ids, result_ids):
+        calls = [{"id": key, "function": {"name": f"f{n}", "arguments": {}}} for n, key in enumerate(call_ids)]
+        results = [{"role": "tool", "tool_call_id": key, "content": f"r{n}"} for n, key in enumerate(result_ids)]
+        turn = {"role": "assistant", "content": "", "tool_calls": calls}
+        return re.findall(r'"([fr]\d)"', render("llama3_1", [{"role": "user", "content": "Hi"}, turn, *results]))
+
+    assert order("ab", "ba") == ["f1", "r0", "f0", "r1"]
+    assert order("aa", "aa") == order("ab", "xy") == ["f0", "r0", "f1", "r1"]
+    assert order("ab", "b") == ["f1", "r0", "f0"]
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_turn_in_which_the_model_said_nothing_can_be_sent_back(name):
+    messages = [{"role": role, "content": text} for role, text in [("user", "A1"), ("assistant", ""), ("user", "B2")]]
+    assert re.search("A1.*B2", render(name, messages), re.DOTALL)
+
+
+@pytest.mark.parametrize("name", CLAIMED)
+def test_a_tool_needs_only_what_the_apis_require(name):
+    properties = {"a": {"type": "integer", "enum": [1, 2], "default": 1}, "b": True}
+    functions = [{"name": "bare"}, {"name": "null", "description": None, "parameters": {"properties": properties}}]
+    tools = [{"type": "function", "function": function} for function in functions]
+    prompt = render(name, [{"role": "user", "content": "Hi"}], tools=tools)
+    assert ("bare" not in prompt) == template(name).leaves_tools_out
+
+
+def test_arguments_take_the_form_that_the_template_reads():
+    assert '{"a": "é", "b": [1, 2]}' in render("deepseekv3", tool_turn({"a": "é", "b": [1, 2]}))
+    assert '<parameter=INVALID_JSON>\n{"a": \n' in render("qwen3_8", tool_turn('{"a": '))
+
+
+def test_text_and_reasoning_beside_a_harmony_call_are_both_kept():
+    assert "hm\n\nLooking." in render("gptoss", tool_turn({}, content="Looking.", reasoning_content="hm"))
+
+
+@pytest.mark.parametrize(
+    ("name", "marker"), [("gemma4", "<|image|>"), ("qwen3_vl", "<|image_pad|>"), ("mistral_medium_3_5", "[IMG]")]
+)
+def test_an_image_in_a_result_reaches_the_prompt(name, marker):
+    prompt = render(name, tool_turn({}, [{"type": "text", "text": "A map"}, {"type": "image"}]))
+    assert "A map" in prompt and prompt.count(marker) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "given"),
+    [("qwen3_8", "high", "xhigh"), ("mistral_medium_3_5", "low", "high"), ("mistral_large_4", "minimal", "low")],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(name, asked, given):
+    first, second = (
+        render(name, [{"role": "user", "content": "Hi"}], template_kwargs={"reasoning_effort": effort})
+        for effort in (asked, given)
+    )
+    assert first == second

@@ -1,0 +1,1 @@
+"""Slow, plain versions of the fast paths, which the tests hold them to."""

@@ -1,0 +1,39 @@
+"""The chat templates that `trl` ships, rendered by transformers."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+_FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+# The training variants only mark what the loss is taken on.
+SOURCES = {
+    path.stem: path.read_text(encoding="utf-8")
+    for path in sorted(_FOLDER.glob("*.jinja"))
+    if not path.stem.endswith("_training")
+}
+# Each family of templates, by the start of its name, with its tool and reasoning formats. The first that fits counts.
+_FAMILIES = {
+    "deepseek_r1_distill": ("deepseek", "deepseek_r1"),
+    "deepseekv3_v[56]": ("deepseek31", "deepseek_r1"),
+    "deepseekv3": ("deepseek", None),
+    "deepseekv4": ("deepseek41", "deepseek_r1"),
+    "(diffusion_gemma|gemma4)": ("gemma4", "gemma4"),
+    "(glm4moe|laguna$|laguna_v2)": ("glm45_moe", "qwen3"),
+    "(glm|laguna)": ("glm47_moe", "qwen3"),
+    "gptoss": ("harmony", "harmony"),
+    "lfm2_(2_5|v2)": ("lfm2", None),
+    "llama3_[12]$": ("llama", "none"),
+    "mistral_(large|medium)": ("mistral", "mistral"),
+    "olmo3": ("olmo3", None),
+    "(nemotron|qwen3_[568])": ("qwen_coder", "qwen3"),
+    "qwen3_coder": ("qwen_coder", None),
+    "(qwen2_5(?!_vl)|qwen3)": ("qwen", None),
+}
+CLAIMED = {name: found[0] for name in SOURCES if (found := [v for k, v in _FAMILIES.items() if re.match(k, name)])}
+
+
+def render(name, messages, tools, **options):
+    options |= {"bos_token": "<s>", "eos_token": "</s>"}
+    return render_jinja_template([messages], tools=tools, chat_template=SOURCES[name], **options)[0][0]
