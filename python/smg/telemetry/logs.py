@@ -7,8 +7,6 @@ import traceback
 from datetime import UTC, datetime
 from typing import Any
 
-from aiohttp.http import HttpProcessingError
-
 from smg.config import Config
 from smg.telemetry.record import current
 
@@ -21,12 +19,6 @@ def set_up_logging(config: Config) -> None:
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("smg").setLevel(config.log_level.upper())
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-
-
-def _is_our_fault(line: logging.LogRecord) -> bool:
-    """Malformed HTTP gets its 400, and is not worth a stack trace that anyone could fill the log with."""
-    return not (line.exc_info and isinstance(line.exc_info[1], HttpProcessingError))
 
 
 class _Plain(logging.Formatter):

@@ -114,3 +114,32 @@ def test_javas_offer_of_http_2_is_declined_and_its_bodies_are_read(strict):
             assert read_response(stream)[0] == 200
             client.sendall(post(CHAT, *offer))
             assert read_response(stream)[0] == 200
+
+
+def test_a_refusal_reaches_a_client_that_sends_all_before_it_reads(strict):
+    assert ask(strict, post(b" " * (32 << 20)))[0] == 413
+
+
+def test_requests_sent_far_ahead_are_answered_in_order_and_then_the_bad_one(strict):
+    prompts = [json.dumps({"prompt": " a" * count}).encode() + b" " * 30_000 for count in range(1, 30)]
+    with connect(strict) as client, client.makefile("rb") as stream:
+        client.sendall(b"".join(post(prompt, path="/v1/tokenize") for prompt in prompts) + b"nonsense\r\n")
+        assert [json.loads(read_response(stream)[2])["count"] for _ in prompts] == list(range(1, 30))
+        assert read_response(stream)[0] == 400 and stream.read() == b""
+
+
+def test_a_client_that_leaves_with_a_request_sent_ahead_stops_the_worker(strict):
+    strict.say(" a" * 1000, END, delay=0.1)
+    with connect(strict) as client:
+        client.sendall(post(json.dumps({"messages": HELLO, "stream": True}).encode()) * 2)
+        assert client.recv(12) == b"HTTP/1.1 200"
+    assert eventually(strict.is_idle) and len(strict.engine.requests) == 1
+
+
+def test_a_body_that_was_not_read_is_never_taken_for_a_request(strict):
+    hidden = b"GET /health HTTP/1.1\r\n\r\n"
+    with connect(strict) as client, client.makefile("rb") as stream:
+        client.sendall(head(f"content-length: {len(hidden)}", path="/nowhere"))
+        status, headers, _ = read_response(stream)
+        client.sendall(hidden)
+        assert (status, headers["connection"], stream.read()) == (404, "close", b"")

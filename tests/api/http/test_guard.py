@@ -10,6 +10,7 @@ import pytest
 import trustme
 
 from smg.api.http.guard import Guard
+from smg.api.http.parser import HttpRequest
 from smg.api.http.routes import ROUTES
 from smg.config import Config
 from smg.errors import GatewayError
@@ -122,11 +123,9 @@ def test_an_nginx_that_adds_no_header_is_not_a_local_program(gw):
     [({}, "192.0.2.1", "loopback"), ({}, "::ffff:192.0.2.1", "loopback"), ({"api_key": ["k"]}, "::1", "--admin-key")],
 )
 def test_without_an_admin_key_others_are_refused(settings, remote, refusal):
-    request = SimpleNamespace(
-        path="/workers", remote=remote, version=(1, 1), headers={"host": "localhost"} | bearer("k")
-    )
+    request = HttpRequest("GET", b"/workers", "1.1", {"host": "localhost"} | bearer("k"), True)
     with pytest.raises(GatewayError, match=refusal):
-        Guard(Config(**settings)).admit(SimpleNamespace(request=request))
+        Guard(Config(**settings)).admit(SimpleNamespace(request=request, connection=SimpleNamespace(peer=remote)))
 
 
 def test_cors_is_off_and_a_foreign_page_cannot_spend_the_workers_time(gw):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Annotated
+from urllib.parse import parse_qsl
 
 from msgspec import Meta, Struct
 
@@ -92,7 +93,8 @@ def _describe(worker: Worker) -> Json:
 
 async def _find(pipeline: Pipeline, exchange: Exchange) -> Worker:
     """By its id or URL, given in the path, the query or the body."""
-    name = exchange.request.path.removeprefix("/workers").strip("/") or exchange.request.query.get("url")
+    query = dict(parse_qsl(exchange.request.query))
+    name = exchange.request.path.removeprefix("/workers").strip("/") or query.get("url")
     name = (name or _NAMED_WORKER.parse(await exchange.read()).url).rstrip("/")
     for address, worker in pipeline.fleet.workers.items():
         if name in (str(address), address.authority):

@@ -1,133 +1,211 @@
-"""One client's connection: the limits on its headers, and on how slowly it may write and read."""
+"""One client's connection: its requests are served in turn, within limits on how slowly it may write and read."""
 
 import asyncio
 import logging
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, cast
 
 import msgspec
-from aiohttp import StreamReader, web
-from aiohttp.http import HttpProcessingError
-from aiohttp.http_exceptions import LineTooLong
 
 from smg._core import Reply
+from smg.api.http.head import response_head
+from smg.api.http.parser import HttpRequest, RequestParser
 from smg.api.openai.errors import error_body
 from smg.config import Config
 from smg.errors import GatewayError, Kind
 
-_MAX_HEADERS = 128
-_MAX_HEADER_BYTES = 16 << 10  # of one header, and of the request line
+# Answers the request, and ends by calling the connection's `finish`.
+Serve = Callable[["ClientConnection", HttpRequest], Coroutine[Any, Any, None]]
+
+_MIN_PROGRESS_BYTES = 4096  # of a body, in each --client-stall-timeout-secs
+_MAX_READ_AHEAD_BYTES = 64 << 10  # some is read, since only reading shows that a client has left
+_LINGER_SECONDS = 10.0
 _log = logging.getLogger(__name__)
 
 
-class ClientConnection(web.RequestHandler):
-    """Slows the reply of a client that reads slowly, and drops one that has stopped reading or writing."""
+class ClientConnection(asyncio.Protocol):
+    """Each request gets a task, which is cancelled if the client leaves. One that comes in one piece sets no timer."""
 
-    __slots__ = ("_head_check", "_stall_check", "_upload", "config", "reply")
-
-    def __init__(self, server: web.Server, config: Config) -> None:
-        super().__init__(
-            server,
-            loop=asyncio.get_running_loop(),
-            access_log=None,  # type: ignore[arg-type]
-            keepalive_timeout=config.client_idle_timeout_secs,
-            max_headers=_MAX_HEADERS,
-            max_line_size=_MAX_HEADER_BYTES,
-            max_field_size=_MAX_HEADER_BYTES,
-            auto_decompress=False,  # it would inflate the bodies of refused requests too, and on the loop
-        )
+    def __init__(self, serve: Serve, config: Config, connections: set["ClientConnection"]) -> None:
         self.config = config
-        self._head_check: asyncio.TimerHandle | None = None
-        self._stall_check: asyncio.TimerHandle | None = None
-        self.reply: Reply | None = None
-        self._upload: StreamReader | None = None
+        self.reply: Reply | None = None  # while it streams
+        self.task: asyncio.Task[None] | None = None
+        self._serve, self._connections = serve, connections
+        self._loop = asyncio.get_running_loop()
+        self._parser = RequestParser(config.max_body_mb)
+        self._upload: tuple[HttpRequest, asyncio.Future[None]] | None = None
+        self._drained: asyncio.Event | None = None  # while the client has a backlog
+        self._read_ahead = 0
+        self._read_check: asyncio.TimerHandle | None = None
+        self._write_check: asyncio.TimerHandle | None = None
 
-    def await_upload(self, body: StreamReader | None) -> None:
-        """Only the parser's error can queue behind an unfinished body, and aiohttp does not tell the body's reader."""
-        self._upload = body
-        if body and self._messages and not body.is_eof():
-            body.set_exception(web.RequestPayloadError())
+    @property
+    def peer(self) -> str:
+        """The client's address, or nothing if it has left."""
+        return str((self.transport.get_extra_info("peername") or [""])[0])
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._connections.add(self)
+        self._idle_since = self._loop.time()
+        self._idle_check = self._loop.call_later(self.config.client_idle_timeout_secs, self._check_idle)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.discard(self)
+        self._parser.close()
+        for pending in (self.task, self._idle_check, self._read_check, self._write_check):
+            if pending:
+                pending.cancel()
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._messages:
-            if self._head_check:
-                self._head_check.cancel()
-                self._head_check = None
-            if self._upload:
-                self.await_upload(self._upload)
-        elif self._waiter and not self._head_check:
-            self._head_check = self._loop.call_later(self.config.client_header_timeout_secs, self._drop_slow_head)
-
-    def _drop_slow_head(self) -> None:
-        self._head_check = None
-        if self.transport and self._waiter and not self._messages:
-            limit = f"{self.config.client_header_timeout_secs:g} s (--client-header-timeout-secs)"
-            body = _encoded(GatewayError(Kind.TOO_SLOW, f"The request's headers took longer than {limit}."))
-            head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
-            self.transport.write(f"HTTP/1.1 408 Request Timeout\r\n{head}\r\n\r\n".encode() + body)
-            self.force_close()
-
-    def handle_error(
-        self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
-    ) -> web.StreamResponse:
-        """The parser's own message quotes the line at fault, which may hold a key."""
-        if not isinstance(exc, HttpProcessingError):
-            return super().handle_error(request, status, exc, message)
-        if isinstance(exc, LineTooLong):
-            problem = f"has a header or a URL over the limit of {_MAX_HEADER_BYTES >> 10} kB"
-        elif exc.message.startswith("Too many headers"):
-            problem = f"has more headers than the limit of {_MAX_HEADERS}"
-        else:
-            problem = "is not valid HTTP/1.1"
-        _log.debug("A request %s", problem)
-        body = _encoded(GatewayError(Kind.INVALID, f"The request {problem}."))
-        response = web.Response(status=400, body=body, content_type="application/json")
-        response.force_close()
-        return response
-
-    def log_exception(self, *args: Any, **options: Any) -> None:
-        """Discarding the rest of a broken body fails, which is no news."""
-        if not isinstance(options.get("exc_info"), (web.RequestPayloadError, HttpProcessingError)):
-            super().log_exception(*args, **options)
+        self._parser.feed(data)
+        if not self.task:
+            return self._serve_next()
+        if self._upload and (self._upload[0].is_whole or self._parser.failure):
+            self._end_upload(None if self._upload[0].is_whole else self._parser.failure)
+        if self._parser.requests:
+            self._read_ahead += len(data)
+            if self._read_ahead > _MAX_READ_AHEAD_BYTES:
+                self.transport.pause_reading()
+        return None
 
     def pause_writing(self) -> None:
-        super().pause_writing()
+        self._drained = asyncio.Event()
         if self.reply:
             self.reply.pause()
-        self.expect_reading()
+        self._expect_reading()
 
     def resume_writing(self) -> None:
-        super().resume_writing()
-        if self._stall_check:
-            self._stall_check.cancel()
-            self._stall_check = None
-        self.expect_reading()
+        if self._drained:
+            self._drained.set()
+            self._drained = None
+        if self._write_check:
+            self._write_check.cancel()
+            self._write_check = None
+        self._expect_reading()
         if self.reply:
             self.reply.resume()
 
-    def force_close(self) -> None:
-        self.expect_reading()
-        super().force_close()
+    def write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
 
-    def connection_lost(self, exc: BaseException | None) -> None:
-        super().connection_lost(exc)
-        for check in (self._head_check, self._stall_check):
-            if check:
-                check.cancel()
+    async def receive_rest(self, request: HttpRequest) -> None:
+        """Returns when the body is whole."""
+        if self._parser.failure:
+            raise self._parser.failure
+        if request.is_http_1_1 and request.headers.get("expect", "").lower() == "100-continue":
+            self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        arrived: asyncio.Future[None] = self._loop.create_future()
+        self._upload = request, arrived
+        self._expect_body(request)
+        try:
+            await arrived
+        finally:
+            self._upload = None
+            self._call_off_read_check()
 
-    def expect_reading(self) -> None:
+    async def drain(self) -> None:
+        """Waits for a slow client to take its backlog."""
+        while self._drained:
+            await self._drained.wait()
+
+    def finish(self, request: HttpRequest, keep_alive: bool) -> None:
+        self.task, self._idle_since = None, self._loop.time()
+        if self.transport.is_closing():
+            return
+        if keep_alive:
+            self._serve_next()
+        elif request.is_whole and not (self._parser.requests or self._parser.is_in_head):
+            self.close()
+        else:
+            self._linger()
+
+    def close(self) -> None:
+        """What has been written is sent first."""
+        self._expect_reading()
+        self.transport.close()
+
+    def _serve_next(self) -> None:
+        parser = self._parser
+        if parser.requests:
+            if self._read_check:
+                self._call_off_read_check()
+            self.task = self._loop.create_task(self._serve(self, parser.requests.popleft()))
+            if self._read_ahead and not parser.requests:
+                self._read_on()
+        elif parser.failure:
+            self._refuse(parser.failure)
+        elif parser.is_in_head and not self._read_check:
+            self._read_check = self._loop.call_later(self.config.client_header_timeout_secs, self._refuse_slow_head)
+
+    def _read_on(self) -> None:
+        self._read_ahead = 0
+        self.transport.resume_reading()
+
+    def _refuse(self, error: GatewayError) -> None:
+        """For what never became a request."""
+        _log.debug("%s", error.message)
+        body = msgspec.json.encode(error_body(error))
+        framing = f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"
+        self.write(response_head(error.status, framing, {"connection": "close"}) + body)
+        self._linger()
+
+    def _linger(self) -> None:
+        """Closing while the client still sends would reset the connection, and could lose it the answer."""
+        self._parser.close()
+        self._parser.requests.clear()
+        self._parser.failure = None
+        self._call_off_read_check()
+        if not self.transport.is_closing():
+            self._read_on()
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
+            self._read_check = self._loop.call_later(_LINGER_SECONDS, self.close)
+
+    def _refuse_slow_head(self) -> None:
+        limit = f"{self.config.client_header_timeout_secs:g} s (--client-header-timeout-secs)"
+        self._refuse(GatewayError(Kind.TOO_SLOW, f"The request's headers took longer than {limit}."))
+
+    def _expect_body(self, request: HttpRequest) -> None:
+        patience, due = self.config.client_stall_timeout_secs, request.size + _MIN_PROGRESS_BYTES
+        self._read_check = self._loop.call_later(patience, self._check_body, request, due)
+
+    def _check_body(self, request: HttpRequest, due: int) -> None:
+        if request.size >= due:
+            return self._expect_body(request)
+        limit = f"{_MIN_PROGRESS_BYTES >> 10} kB in {self.config.client_stall_timeout_secs:g} s"
+        message = f"The request body came more slowly than {limit} (--client-stall-timeout-secs)."
+        return self._end_upload(GatewayError(Kind.TOO_SLOW, message))
+
+    def _end_upload(self, error: GatewayError | None) -> None:
+        if self._upload and not (arrived := self._upload[1]).done():
+            if error:
+                arrived.set_exception(error)
+            else:
+                arrived.set_result(None)
+
+    def _call_off_read_check(self) -> None:
+        if self._read_check:
+            self._read_check.cancel()
+            self._read_check = None
+
+    def _check_idle(self) -> None:
+        limit = self.config.client_idle_timeout_secs
+        left = limit if self.task or self._read_check else self._idle_since + limit - self._loop.time()
+        if left > 0:
+            self._idle_check = self._loop.call_later(left, self._check_idle)
+        else:
+            self.close()
+
+    def _expect_reading(self) -> None:
         """Drops the client unless it keeps taking what was written. Closing alone would wait for it for ever."""
-        if self.transport and not self._stall_check:
-            self._check_progress(self.transport, None)
+        if not self._write_check:
+            self._check_writes(None)
 
-    def _check_progress(self, transport: asyncio.Transport, unsent_before: int | None) -> None:
-        self._stall_check = None
-        if (unsent := transport.get_write_buffer_size()) == unsent_before:
-            transport.abort()
+    def _check_writes(self, unsent_before: int | None) -> None:
+        self._write_check = None
+        if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
+            self.transport.abort()
         elif unsent:
-            delay = self.config.client_stall_timeout_secs
-            self._stall_check = self._loop.call_later(delay, self._check_progress, transport, unsent)
-
-
-def _encoded(error: GatewayError) -> bytes:
-    return msgspec.json.encode(error_body(error))
+            self._write_check = self._loop.call_later(self.config.client_stall_timeout_secs, self._check_writes, unsent)

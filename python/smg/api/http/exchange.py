@@ -1,71 +1,47 @@
-"""One HTTP request and its response.
-
-aiohttp parses requests and owns the connection. Responses go straight to its transport, so that
-the core can write a token with no Python in between, and a short reply leaves in one write.
-"""
+"""One HTTP request and its response, which leaves in one write, or is written by the core as tokens come."""
 
 import asyncio
 from collections.abc import Callable
-from http import HTTPStatus
 from time import perf_counter
 from typing import TypeVar, TypeVarTuple
 
 import msgspec
-from aiohttp import HttpVersion11, web
-from aiohttp.abc import AbstractStreamWriter
-from aiohttp.helpers import rfc822_formatted_time
 
 from smg._core import Reply
+from smg.api.http.codings import as_utf8, inflate
 from smg.api.http.connection import ClientConnection
-from smg.api.http.upload import receive, too_large
+from smg.api.http.head import response_head
+from smg.api.http.parser import HttpRequest
 from smg.errors import GatewayError, Kind
 from smg.telemetry.record import current
 
 _T = TypeVar("_T")
 _More = TypeVarTuple("_More")
 _INLINE_BODY_BYTES = 1 << 20
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 _EVENT_STREAM = "content-type: text/event-stream\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
 
 
-class _Written(web.StreamResponse):
-    """Tells aiohttp that the response has gone, and whether to keep the connection."""
-
-    def __init__(self, keep_alive: bool) -> None:
-        super().__init__()
-        self._keep_alive = keep_alive
-
-    async def prepare(self, request: web.BaseRequest) -> AbstractStreamWriter | None:
-        return None
-
-    async def write_eof(self, data: bytes = b"") -> None:
-        return None
-
-
-_WRITTEN = {keep_alive: _Written(keep_alive) for keep_alive in (False, True)}
-
-
 class Exchange:
-    __slots__ = ("_connection", "_reply", "_transport", "headers", "keep_alive", "request", "status")
+    __slots__ = ("_reply", "connection", "headers", "keep_alive", "request", "status")
 
-    def __init__(self, request: web.BaseRequest) -> None:
-        connection, transport = request.protocol, request.transport
-        if not isinstance(connection, ClientConnection) or transport is None:
-            raise asyncio.CancelledError  # the client has left already
-        self.request, self._connection, self._transport = request, connection, transport
+    def __init__(self, connection: ClientConnection, request: HttpRequest) -> None:
+        self.connection, self.request = connection, request
         self._reply: Reply | None = None
         self.keep_alive = request.keep_alive
         self.headers: dict[str, str] = {}  # for the response; never a client's text unchecked
         self.status: int | None = None  # once the response has begun
 
     async def read(self) -> bytes:
-        request, megabytes = self.request, self._connection.config.max_body_mb
-        if not request.content.is_eof():
-            if (request.content_length or 0) > megabytes << 20:
-                raise too_large(megabytes)
-            if request.version >= HttpVersion11 and request.headers.get("expect", "").lower() == "100-continue":
-                self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body = await receive(request, self._connection)
+        """The body, once."""
+        request, headers = self.request, self.request.headers
+        if not request.is_whole:
+            await self.connection.receive_rest(request)
+        body = b"".join(request.body)
+        request.body.clear()
+        if "content-encoding" in headers and (coding := headers["content-encoding"].lower()) not in ("", "identity"):
+            body = await asyncio.to_thread(inflate, body, coding, self.connection.config.max_body_mb)
+        if ";" in (content_type := headers.get("content-type", "")):
+            body = as_utf8(body, content_type)
         current().received = perf_counter()
         return body
 
@@ -76,7 +52,7 @@ class Exchange:
 
     def send(self, body: bytes, status: int = 200, content_type: str = "application/json") -> None:
         head = self._head(status, f"content-type: {content_type}\r\ncontent-length: {len(body)}\r\n")
-        self._write(head if self.request.method == "HEAD" else head + body)
+        self.connection.write(head if self.request.method == "HEAD" else head + body)
 
     def send_json(self, value: object, status: int = 200) -> None:
         self.send(msgspec.json.encode(value), status)
@@ -87,50 +63,42 @@ class Exchange:
 
     def stream(self, reply: Reply, before_head: Callable[[], None]) -> None:
         """Nothing is sent until the first token, so that an earlier failure still gets its own status."""
-        is_chunked = self.request.version >= HttpVersion11
+        is_chunked = self.request.is_http_1_1
 
         def head() -> bytes:
             before_head()
             self.keep_alive &= is_chunked
             return self._head(200, _EVENT_STREAM + ("transfer-encoding: chunked\r\n" if is_chunked else ""))
 
-        self._connection.reply = reply
-        reply.stream_to(self._transport.write, "chunked" if is_chunked else "sse", head)
+        self.connection.reply = reply
+        reply.stream_to(self.connection.transport.write, "chunked" if is_chunked else "sse", head)
 
     def send_error(self, error: GatewayError, body: object) -> None:
         if self._reply and self._reply.has_begun:
             self._reply.fail(msgspec.json.encode(body).decode())
         elif self.status is None:
-            self.close()
-            self.keep_alive &= self.request.content.is_eof()  # the rest of the body may never come
+            self._drop_reply()
             if error.kind in (Kind.BUSY, Kind.UNAVAILABLE):
                 self.headers["retry-after"] = "1"
             elif error.kind is Kind.UNAUTHORIZED:
                 self.headers["www-authenticate"] = "Bearer"
             self.send_json(body, error.status)
 
-    async def finish(self) -> web.StreamResponse:
-        """Waits for a slow client to take its backlog."""
-        if self._connection.writing_paused:
-            await self.request.writer.drain()
-        if not self.keep_alive:
-            self._connection.expect_reading()
-        return _WRITTEN[self.keep_alive]
-
     def close(self) -> None:
+        """The connection goes on to its next request, or closes."""
+        self._drop_reply()
+        self.connection.finish(self.request, self.keep_alive)
+
+    def _drop_reply(self) -> None:
         if self._reply:
             self._reply.close()
-            self._reply = self._connection.reply = None
+            self._reply = self.connection.reply = None
 
     def _head(self, status: int, framing: str) -> bytes:
         self.status = status
+        self.keep_alive &= self.request.is_whole  # the rest of a body that was not asked for may never come
         if not self.keep_alive:
             self.headers["connection"] = "close"
-        elif self.request.version < HttpVersion11:
+        elif not self.request.is_http_1_1:
             self.headers["connection"] = "keep-alive"
-        lines = "".join([f"{name}: {value}\r\n" for name, value in self.headers.items()])
-        return f"{_STATUS_LINES[status]}date: {rfc822_formatted_time()}\r\n{framing}{lines}\r\n".encode()
-
-    def _write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(data)
+        return response_head(status, framing, self.headers)

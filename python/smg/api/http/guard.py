@@ -2,15 +2,14 @@
 
 import re
 
-from aiohttp import HttpVersion10, web
-
 from smg.api.access import Access, is_loopback
 from smg.api.http.exchange import Exchange
+from smg.api.http.parser import HttpRequest
 from smg.config import Config
 from smg.errors import GatewayError, Kind
 
 # Every other path needs an API key, so a new route is guarded without being named here.
-_OPEN = frozenset({"", "/health", "/liveness", "/readiness"})
+_OPEN = frozenset({"/", "/health", "/liveness", "/readiness"})
 _ADMIN = ("/workers", "/flush_cache", "/get_loads")
 
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
@@ -27,22 +26,23 @@ class Guard:
         """Raises if the caller may not pass. False if the request was a preflight, which is now answered."""
         request = exchange.request
         if request.path.startswith(_ADMIN):
-            self._check_admin(request)
+            self._check_admin(exchange)
             return True
         if (self._origins or "origin" in request.headers) and not self._admit_page(exchange):
             return False
-        if self._access.has_api_keys and request.path.rstrip("/") not in _OPEN:
+        if self._access.has_api_keys and request.route not in _OPEN:
             self._access.caller(request.headers)
         return True
 
-    def _check_admin(self, request: web.BaseRequest) -> None:
+    def _check_admin(self, exchange: Exchange) -> None:
+        request = exchange.request
         if _is_cross_origin(request):
             raise GatewayError(Kind.FORBIDDEN, "A page on another origin cannot call an admin route.")
         if self._access.has_admin_keys:
             self._access.check_admin_key(request.headers)
         elif self._access.has_api_keys:
             raise GatewayError(Kind.FORBIDDEN, "With an API key set, admin routes are off until --admin-key is too.")
-        elif not _is_local(request):
+        elif not _is_local(exchange):
             raise GatewayError(Kind.FORBIDDEN, "Without --admin-key, admin routes answer only direct loopback clients.")
 
     def _admit_page(self, exchange: Exchange) -> bool:
@@ -73,7 +73,7 @@ def _answer_preflight(exchange: Exchange) -> None:
     exchange.send(b"", content_type="text/plain")
 
 
-def _is_cross_origin(request: web.BaseRequest) -> bool:
+def _is_cross_origin(request: HttpRequest) -> bool:
     """Pages can set neither header. Browsers send the first only to HTTPS and loopback addresses."""
     if site := request.headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
@@ -81,9 +81,10 @@ def _is_cross_origin(request: web.BaseRequest) -> bool:
     return origin is not None and origin.partition("://")[2].lower() != request.headers.get("host", "").lower()
 
 
-def _is_local(request: web.BaseRequest) -> bool:
+def _is_local(exchange: Exchange) -> bool:
     """A page whose own name has been pointed at 127.0.0.1 connects from loopback, but still sends that name."""
+    request, peer = exchange.request, exchange.connection.peer
     host = _PORT.sub("", request.headers.get("host", "localhost")).strip("[]")
     # Unless told otherwise, nginx adds no header and names the loopback address, but it does speak HTTP/1.0.
-    is_proxied = request.version == HttpVersion10 or any(name in request.headers for name in _PROXY_HEADERS)
-    return is_loopback(request.remote or "") and (is_loopback(host) or host in ("0.0.0.0", "::")) and not is_proxied
+    is_proxied = not request.is_http_1_1 or any(name in request.headers for name in _PROXY_HEADERS)
+    return is_loopback(peer) and (is_loopback(host) or host in ("0.0.0.0", "::")) and not is_proxied

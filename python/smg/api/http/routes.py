@@ -50,7 +50,7 @@ _PREFIXES = {path.removesuffix("*"): handlers for path, handlers in ROUTES.items
 
 
 def find_handler(exchange: Exchange) -> Handler:
-    path, method = exchange.request.path.rstrip("/") or "/", exchange.request.method
+    path, method = exchange.request.route, exchange.request.method
     handlers = ROUTES.get(path) or next((found for start, found in _PREFIXES.items() if path.startswith(start)), None)
     if handlers is None:
         raise GatewayError(Kind.NOT_FOUND, f"There is no route {path[:200]!r}.")

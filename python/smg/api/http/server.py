@@ -4,20 +4,20 @@ import asyncio
 import logging
 import ssl
 
-from aiohttp import web
-
 from smg.api.access import tls_context
 from smg.api.http import info
 from smg.api.http.calls import CALLS
-from smg.api.http.connection import ClientConnection
+from smg.api.http.connection import ClientConnection, Serve
 from smg.api.http.exchange import Exchange
 from smg.api.http.guard import Guard
+from smg.api.http.parser import HttpRequest
 from smg.api.http.routes import error_body_for, find_handler
 from smg.errors import GatewayError, Kind, cannot_listen
 from smg.pipeline import Pipeline
 from smg.telemetry.record import ID_HEADER, Record
 
 _BACKLOG = 8192
+_STOP_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
@@ -25,24 +25,23 @@ class HttpServer:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._guard = Guard(pipeline.config)
-        self._server = web.Server(self._handle, handler_cancellation=True)
-        self._metrics_server = web.Server(self._handle_scrape, handler_cancellation=True)
+        self._connections: set[ClientConnection] = set()
         self._listeners: list[asyncio.Server] = []
 
     async def start(self) -> int:
         """Returns the port."""
         config = self._pipeline.config
-        port = await self._listen(self._server, config.port, tls_context(config))
+        port = await self._listen(self._handle, config.port, tls_context(config))
         if config.prometheus_port is not None:
-            metrics_port = await self._listen(self._metrics_server, config.prometheus_port, None)
+            metrics_port = await self._listen(self._handle_scrape, config.prometheus_port, None)
             _log.info("Metrics are on port %d", metrics_port)
         return port
 
-    async def _listen(self, server: web.Server, port: int, tls: ssl.SSLContext | None) -> int:
+    async def _listen(self, serve: Serve, port: int, tls: ssl.SSLContext | None) -> int:
         config = self._pipeline.config
         try:
             listener = await asyncio.get_running_loop().create_server(
-                lambda: ClientConnection(server, config),
+                lambda: ClientConnection(serve, config, self._connections),
                 config.host,
                 port,
                 backlog=_BACKLOG,
@@ -56,22 +55,21 @@ class HttpServer:
 
     def has_unsent(self) -> bool:
         """Whether some client has yet to take the end of a reply, which an exit would lose."""
-        return any(each.transport and each.transport.get_write_buffer_size() for each in self._server.connections)
+        return any(connection.transport.get_write_buffer_size() for connection in self._connections)
 
     async def stop(self) -> None:
         for listener in self._listeners:
             listener.close()
-        for server in (self._server, self._metrics_server):
-            server.pre_shutdown()
-            await server.shutdown(1.0)
+        if serving := [connection.task for connection in self._connections if connection.task]:
+            await asyncio.wait(serving, timeout=_STOP_SECONDS)
+        for connection in list(self._connections):
+            connection.close()
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        exchange, pipeline, headers = Exchange(request), self._pipeline, request.headers
+    async def _handle(self, connection: ClientConnection, request: HttpRequest) -> None:
+        exchange, pipeline, headers = Exchange(connection, request), self._pipeline, request.headers
         record = Record(headers.get(ID_HEADER))
         exchange.headers[ID_HEADER] = record.id
-        record.begin(
-            CALLS.get(request.path.rstrip("/")) if request.method == "POST" else None, headers, pipeline.tracer
-        )
+        record.begin(CALLS.get(request.route) if request.method == "POST" else None, headers, pipeline.tracer)
         try:
             try:
                 if pipeline.draining:
@@ -80,30 +78,30 @@ class HttpServer:
                     if record.call:
                         pipeline.check_open()
                     await find_handler(exchange)(pipeline, exchange)
-            except ConnectionError:
-                raise
             except Exception as error:
                 _refuse(exchange, record.fail(error))
-            response = await exchange.finish()
+            await connection.drain()
             record.succeed()
-            return response
         except asyncio.CancelledError:
+            exchange.keep_alive = False
             if not (cut := record.cut_off_error()):
                 raise
-            exchange.keep_alive = False
             _refuse(exchange, record.fail(cut))
-            return await exchange.finish()
+            await connection.drain()
         finally:
             record.end()
             exchange.close()
 
-    async def _handle_scrape(self, request: web.BaseRequest) -> web.StreamResponse:
-        exchange = Exchange(request)
-        if request.path == "/metrics":
+    async def _handle_scrape(self, connection: ClientConnection, request: HttpRequest) -> None:
+        exchange = Exchange(connection, request)
+        try:
+            if request.path != "/metrics":
+                raise GatewayError(Kind.NOT_FOUND, "This port serves only /metrics.")
             await info.metrics(self._pipeline, exchange)
-        else:
-            _refuse(exchange, GatewayError(Kind.NOT_FOUND, "This port serves only /metrics."))
-        return await exchange.finish()
+        except Exception as error:
+            _refuse(exchange, Record().fail(error))
+        await connection.drain()
+        exchange.close()
 
 
 def _refuse(exchange: Exchange, error: GatewayError) -> None:
