@@ -37,6 +37,16 @@ class CallChannel(Protocol):
     def close(self, reason: str = ...) -> None: ...
 
 
+async def finish_call(channel: CallChannel, call: Any, ended: Ended) -> None:
+    """Waits for a call's end, and raises its failure. No way out leaves the call open."""
+    try:
+        code, detail, _ = await ended
+    finally:
+        channel.cancel(call)
+    if code:
+        raise WorkerError(code, detail)
+
+
 class CallingEngine(Engine):
     service: ClassVar[str]  # the name of its API
     _generate_path: str

@@ -8,9 +8,8 @@ from typing import cast
 from smg._core import Connection
 from smg.address import Address
 from smg.config import Config
-from smg.engines.calls import Ended, Metadata, Receiver
+from smg.engines.calls import Ended, Metadata, Receiver, finish_call
 from smg.engines.sockets import credentials, dial
-from smg.engines.status import WorkerError
 
 _MAX_RETIRED = 4096
 
@@ -48,13 +47,7 @@ class Channel(asyncio.Protocol):
             except Exception as error:
                 ended.set_exception(error)
 
-        call = self.start(path, parts, (deliver, ended), metadata)
-        try:
-            code, detail, _ = await ended
-        finally:
-            self.cancel(call)
-        if code:
-            raise WorkerError(code, detail)
+        await finish_call(self, self.start(path, parts, (deliver, ended), metadata), ended)
 
     def cancel(self, call: int) -> None:
         self._core.cancel(call)

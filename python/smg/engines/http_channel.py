@@ -14,7 +14,7 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from smg._core import Leg, http_failure
 from smg.address import Address
 from smg.config import Config
-from smg.engines.calls import Ended, Metadata, Receiver
+from smg.engines.calls import Ended, Metadata, Receiver, finish_call
 from smg.engines.sockets import credentials, dial
 from smg.engines.status import Code, WorkerError
 from smg.tasks import spawn
@@ -83,13 +83,7 @@ class HttpChannel:
     async def call(self, path: str, parts: Sequence[bytes] | None = None, metadata: Metadata = ()) -> bytes:
         bodies: list[bytes] = []
         ended: Ended = self._loop.create_future()
-        call = self.start(path, parts, (bodies.append, ended), metadata)
-        try:
-            code, detail, _ = await ended
-        finally:
-            self.cancel(call)
-        if code:
-            raise WorkerError(code, detail)
+        await finish_call(self, self.start(path, parts, (bodies.append, ended), metadata), ended)
         return bodies[0]
 
     def cancel(self, call: _Call) -> None:
