@@ -179,6 +179,26 @@ def test_an_engine_that_gives_up_is_no_success(one, failure):
     assert one.chat().text == "ok"
 
 
+@pytest.mark.parametrize("one", [name for name in THESE if name.startswith("sglang")], indirect=True)
+@pytest.mark.parametrize("uncounted", [1, 3], ids=["first", "last"])
+def test_ids_that_sglang_does_not_count_are_not_dropped(one, uncounted, monkeypatch):
+    counted_event = one.engine.event
+
+    def event(ask, new, total):
+        made = counted_event(ask, new, total)
+        if total == uncounted:
+            del made["meta_info"]["completion_tokens"]
+        return made
+
+    with monkeypatch.context() as patch:
+        patch.setattr(one.engine, "event", event)
+        one.say(*WORDS[:3])
+        response = one.post(regex=".*")  # a grammar rules out migration
+    assert response.status_code == 502 and "`completion_tokens` does not count" in response.text
+    one.say("ok", END)
+    assert one.chat().text == "ok"
+
+
 def test_one_reply_migrates_through_every_dialect():
     """Each engine counts on from its prompt for two tokens, and then fails."""
     with ExitStack() as stack:

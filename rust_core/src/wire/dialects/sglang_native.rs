@@ -45,8 +45,12 @@ struct Progress {
 
 impl Progress {
     /// `last_ids` gives up to so many of the message's last ids.
-    fn step(&mut self, meta: Meta, last_ids: impl FnOnce(usize) -> Result<Vec<u32>, Status>) -> Result<Step, Status> {
+    fn step(&mut self, meta: Meta, last_ids: impl Fn(usize) -> Result<Vec<u32>, Status>) -> Result<Step, Status> {
         let end = meta.finish_reason.as_ref().map(FinishReason::end).transpose()?;
+        // Only the count tells a stream that repeats its ids from one that does not.
+        if meta.completion_tokens < self.tokens.max(1) && !last_ids(1)?.is_empty() {
+            return Err(Status::broken("the worker sent token ids that its `completion_tokens` does not count"));
+        }
         let new = meta.completion_tokens.saturating_sub(self.tokens);
         let ids = last_ids(new)?;
         if ids.len() != new {
