@@ -3,7 +3,9 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import grpc
 import pytest
 
 from smg import engines
@@ -12,8 +14,8 @@ from smg.config import Config
 from smg.engines.http_channel import HttpChannel
 from smg.engines.status import WorkerError
 from tests.support.engines import CONTEXT, Script, Vllm
-from tests.support.gateway import END, eventually, gateway
-from tests.support.http_engines import SglangHttp, VllmHttp
+from tests.support.gateway import END, HELLO, eventually, gateway
+from tests.support.http_engines import Exchange, SglangHttp, VllmHttp
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +57,49 @@ def test_a_socket_dropped_on_reuse_costs_no_request(gw, monkeypatch):
     monkeypatch.setattr(gw.engine, "requests_per_connection", 1)
     gw.say("ok", END)
     assert [gw.chat().text for _ in range(5)] == ["ok"] * 5
+
+
+def test_an_answer_may_end_by_the_connections_closing(gw, monkeypatch):
+    monkeypatch.setattr(gw.engine, "ends_by_closing", True)
+    info, is_healthy = connect(gw.engine.url, worker_api_key="secret")
+    assert info.label == "SGLang" and is_healthy
+    with pytest.raises(WorkerError, match=r"Unauthorized \(HTTP 401\)"):
+        connect(gw.engine.url, worker_api_key="wrong")
+    gw.say("one", " two", END)
+    assert gw.chat(stream=True).text == "one two"
+
+
+def test_a_stream_that_closes_in_mid_reply_is_no_success(gw, monkeypatch):
+    def hang_up(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr(gw.engine, "ends_by_closing", True)
+    monkeypatch.setattr(Exchange, "abort", hang_up)
+    gw.say("one", " two", END, fail=grpc.StatusCode.INTERNAL, fail_after=1)
+    response = gw.post("/v1/chat/completions", messages=HELLO, regex=".*")  # a grammar rules out migration
+    assert response.status_code == 502 and "mid-reply" in response.text
+    gw.say("ok", END)
+    assert gw.chat().text == "ok"
+
+
+@pytest.mark.parametrize(
+    "cut", [b"", b"Content-Length: 9\r\n\r\n[1]", b"Transfer-Encoding: chunked\r\n\r\n3\r\n[1]\r\n"]
+)
+def test_an_answer_that_closes_before_its_stated_end_is_lost(cut):
+    async def answer(reader, writer):
+        with closing(writer):
+            if await reader.read(4096):
+                writer.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n" + cut)
+
+    async def ask():
+        async with await asyncio.start_server(answer, "127.0.0.1") as server:
+            with closing(
+                await HttpChannel.open(Address("http", *server.sockets[0].getsockname()), Config())
+            ) as channel:
+                await channel.call("/")
+
+    with pytest.raises(WorkerError, match="the connection was lost"):
+        asyncio.run(ask())
 
 
 def test_a_worker_that_closes_its_idle_sockets_is_not_dead(gw):

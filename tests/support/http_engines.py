@@ -61,15 +61,16 @@ class Exchange(BaseHTTPRequestHandler):
 
     def send(self, status, answer):
         body = json.dumps(answer).encode()
-        self.send_response(status)
-        self.send_header("content-length", str(len(body)))
-        self.end_headers()
+        self.send_head(status, "content-length", str(len(body)))
         self.wfile.write(body)
 
-    def stream(self, events):
-        self.send_response(200)
-        self.send_header("transfer-encoding", "chunked")
+    def send_head(self, status: int, *framing: str):
+        self.send_response(status)
+        self.send_header(*(("connection", "close") if self.engine.ends_by_closing else framing))
         self.end_headers()
+
+    def stream(self, events):
+        self.send_head(200, "transfer-encoding", "chunked")
         try:
             for event in filter(None, events):
                 self.send_event(json.dumps(event))
@@ -78,12 +79,15 @@ class Exchange(BaseHTTPRequestHandler):
         finally:
             events.close()
         self.send_event("[DONE]")
-        self.wfile.write(b"0\r\n\r\n")
+        self.send_piece(b"")
 
     def send_event(self, data: str):
         event = f"data: {data}\n\n".encode()
         for piece in (event[:9], event[9:]) if self.engine.splits_events else (event,):
-            self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
+            self.send_piece(piece)
+
+    def send_piece(self, piece: bytes):
+        self.wfile.write(piece if self.engine.ends_by_closing else b"%x\r\n%s\r\n" % (len(piece), piece))
 
     def abort(self, code, detail):
         raise Refusal(HTTP_STATUSES[code], detail)
@@ -112,6 +116,7 @@ class HttpEngine(ScriptedEngine):
     pb = None
     requests_per_connection = 1 << 30  # it hangs up on any more, unanswered
     splits_events = False
+    ends_by_closing = False  # its answers have neither a length nor chunks, like an HTTP/1.0 proxy's
 
     def __init__(self, *arguments, key=None, tls=None, **options):
         self.key, self.tls, self.connections = key, tls, set()

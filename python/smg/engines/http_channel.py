@@ -25,6 +25,7 @@ _RETIRE_SECONDS = 5.0
 _BRIEF_SECONDS = 1.0
 _MAX_BRIEF_WATCHES = 3
 _HEADER = re.compile(r"[\w-]+: [\t -~]*\r\n", re.ASCII)
+_FRAMING_HEADERS = (b"content-length", b"transfer-encoding")
 
 
 class _Call:
@@ -166,13 +167,14 @@ class _Socket(asyncio.Protocol):
         self._call: _Call | None = None
         self._leg: Leg | None = None  # once the status says that events follow
         self._status = self._size = 0
-        self._is_complete = self._is_reusable = False
+        self._is_framed = self._is_complete = self._is_reusable = False
         self.deadline: asyncio.TimerHandle | None = None
         self.closed = asyncio.Event()
 
     def send(self, call: _Call) -> None:
         self._call, call.socket = call, self
-        self._size, self._is_complete = 0, False
+        self._status = self._size = 0
+        self._is_framed = self._is_complete = False
         self.transport.writelines(call.request)
 
     def fail(self, code: int, detail: str) -> None:
@@ -207,6 +209,9 @@ class _Socket(asyncio.Protocol):
                 return self.fail(Code.INTERNAL, f"its answer is over {_MAX_BODY >> 20} MiB")
         return self._complete() if self._is_complete else None
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._is_framed |= name.lower() in _FRAMING_HEADERS
+
     def on_headers_complete(self) -> None:
         self._status = self._parser.get_status_code()
         if call := self._call:
@@ -235,9 +240,13 @@ class _Socket(asyncio.Protocol):
         self._channel.idle.pop(self, None)
         self.closed.set()
         del self._parser  # it refers back to this
-        if not (call := self._take_call()):
+        if self._call and self._status >= 200 and not self._is_framed and exc is None:
+            # With neither a length nor chunks, closing is how an answer ends. The parser cannot be told of that.
+            self._is_reusable = False
+            self._complete()
+        elif not (call := self._take_call()):
             return
-        if self._is_reusable and call.request and call.receiver:
+        elif self._is_reusable and call.request and call.receiver:
             # The worker dropped an idle socket just as we used it again.
             self._channel.send_on_new_socket(call)
         else:
