@@ -103,6 +103,21 @@ def test_a_pair_is_cut_or_refused(pooling, name):
         assert answer["error"]["code"] == "unsupported_parameter"
 
 
+@pytest.mark.parametrize(
+    ("path", "model", "asked"),
+    [
+        ("/v1/embeddings", "runtime-embedder", {"input": "a"}),
+        ("/v1/classify", "runtime-classifier", {"input": "a"}),
+        ("/v1/rerank", "runtime-reranker", {"query": "a", "documents": ["b"]}),
+    ],
+)
+def test_the_runtime_api_gets_a_pooling_calls_trace_in_its_message(pooling, path, model, asked):
+    trace = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "vendor=mine"}
+    [engine] = [engine for engine in pooling.engines if engine.name == model]
+    assert pooling.http.post(path, json=asked | {"model": model}, headers=trace).status_code == 200
+    assert dict(engine.requests[-1].trace_headers) == trace and trace.items() <= engine.metadata.items()
+
+
 def test_a_missing_score_is_not_taken_for_zero(pooling, monkeypatch):
     [engine] = [engine for engine in pooling.engines if engine.name == "vllm-reranker"]
     monkeypatch.setitem(engine.routes, "/rerank", lambda *_: {"results": [{"index": 0}], "usage": {"total_tokens": 5}})

@@ -42,20 +42,21 @@ class SglangRuntime(SglangFields, ScriptedEngine):
     def complete(self, *_):
         return None
 
-    def pooled(self, request, length: int) -> list[float]:
+    def pooled(self, request, context, length: int) -> list[float]:
         self.requests.append(request)
+        self.metadata = dict(context.invocation_metadata())
         return [length / 10 + place for place in range(self.model_info.get("width", 3))]
 
     def Embed(self, request, context):
-        return self.pb.EmbedResponse(embedding=self.pooled(request, len(request.input_ids)))
+        return self.pb.EmbedResponse(embedding=self.pooled(request, context, len(request.input_ids)))
 
     def Classify(self, request, context):
-        logits = self.pooled(request, len(request.input_ids))
+        logits = self.pooled(request, context, len(request.input_ids))
         return self.pb.ClassifyResponse(embedding=logits if len(logits) > 1 else [])
 
     def Rerank(self, request, context):
         body = json.loads(request.json_body)
-        [score] = self.pooled(request, len(self.tokenizer.encode(body["query"], body["documents"][0]).ids))
+        [score] = self.pooled(request, context, len(self.tokenizer.encode(body["query"], body["documents"][0]).ids))
         return self.pb.OpenAIResponse(json_body=json.dumps([{"score": score, "index": 0}]).encode(), status_code=200)
 
     def HealthCheck(self, request, context):

@@ -34,12 +34,12 @@ class GrpcEngine(CallingEngine):
     async def _abort(self, request: Any) -> object:
         return await self._unary("Abort", request)
 
-    async def _unary(self, method: str, request: Any = None, *parts: bytes, service: str | None = None) -> Any:
+    async def _unary(self, method: str, request: Any = None, metadata: Metadata = (), service: str = "") -> Any:
         service = service or self.service
         body = b"" if request is None else request.SerializeToString()
-        return parse(protos.response_type(service, method), await self._answer(service, method, [body, *parts]))
+        return parse(protos.response_type(service, method), await self._answer(service, method, [body], metadata))
 
-    async def _answer(self, service: str, method: str, parts: Sequence[bytes], metadata: Metadata = ()) -> bytes:
+    async def _answer(self, service: str, method: str, parts: Sequence[bytes], metadata: Metadata) -> bytes:
         answers: list[bytes] = []
         await self._channel.call(f"/{service}/{method}", parts, answers.append, metadata)
         if len(answers) != 1:

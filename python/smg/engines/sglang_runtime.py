@@ -71,7 +71,8 @@ class SglangRuntime(GrpcEngine, RoomEngine):
             if job.task == "rerank":
                 return await self._rerank(job)
             method, ids_field = ("Embed", 1) if job.task == "embed" else ("Classify", 2)
-            pooled = await self._pool_by(method, [job.ids.to_protobuf((ids_field,))], job)
+            request = getattr(self.messages, f"{method}Request")(trace_headers=dict(job.metadata))
+            pooled = await self._pool_by(method, [request.SerializeToString(), job.ids.to_protobuf((ids_field,))], job)
         except WorkerError as error:
             raise _sorted_out(error) from None
         if job.task == "classify" and not len(pooled.vector):  # one label makes a bare number, which it drops
@@ -82,7 +83,8 @@ class SglangRuntime(GrpcEngine, RoomEngine):
     async def _rerank(self, job: PoolJob) -> Pooled:
         query, document = whole_pair(job)
         [body] = json_body({"query": query, "documents": [document], "return_documents": False})
-        answer = await self._unary("Rerank", self.messages.OpenAIRequest(json_body=body))
+        request = self.messages.OpenAIRequest(json_body=body, trace_headers=dict(job.metadata))
+        answer = await self._unary("Rerank", request, job.metadata)
         if answer.status_code != 200:
             raise WorkerError(*http_failure(min(abs(answer.status_code), 999), answer.json_body))
         return Pooled(Vector([read_json(answer.json_body, tuple[_Ranked])[0].score]))
