@@ -18,7 +18,6 @@ impl Status {
     pub const UNKNOWN: u32 = 2;
     pub const INVALID_ARGUMENT: u32 = 3;
     pub const DEADLINE_EXCEEDED: u32 = 4;
-    pub const NOT_FOUND: u32 = 5;
     pub const RESOURCE_EXHAUSTED: u32 = 8;
     pub const ABORTED: u32 = 10;
     pub const UNIMPLEMENTED: u32 = 12;
