@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -34,27 +34,19 @@ async def run_all(*works: Coroutine[Any, Any, Any]) -> None:
         raise failures.exceptions[0] from None
 
 
-async def all_or_none(work: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
-    """The results in order. The first failure is raised as it is, and cancels the rest."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def run_each(work: Callable[[int], Awaitable[None]], count: int, at_once: int) -> None:
-    """Runs `work` for each index below `count`, and fails as `run_all` does."""
+async def run_each(work: Callable[[int], Awaitable[_T]], count: int, at_once: int | None = None) -> list[_T]:
+    """The result of `work` for each index below `count`, in order. It fails as `run_all` does."""
     if count == 1:
-        return await work(0)
+        return [await work(0)]
     indexes = iter(range(count))
+    results: dict[int, _T] = {}
 
     async def take_turns() -> None:
         for index in indexes:
-            await work(index)
+            results[index] = await work(index)
 
-    return await run_all(*(take_turns() for _ in range(min(count, at_once))))
+    await run_all(*(take_turns() for _ in range(min(count, at_once or count))))
+    return [results[index] for index in range(count)]
 
 
 async def first_to_end(*works: Coroutine[Any, Any, Any]) -> None:

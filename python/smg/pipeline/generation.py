@@ -132,8 +132,9 @@ class Generation:
     async def run(self) -> None:
         count = len(self._prompts) * self._request.n
         if count == 1:
-            return await self._run_choice(0)
-        return await run_each(self._run_choice, count, _CONCURRENT_CHOICES)
+            await self._run_choice(0)
+        else:
+            await run_each(self._run_choice, count, _CONCURRENT_CHOICES)
 
     async def _run_choice(self, index: int) -> None:
         await until_served(self._fleet.config, partial(self._attempt, index), partial(self._recover, index))

@@ -12,7 +12,7 @@ from aiohttp.abc import AbstractResolver
 from smg._core import decode_base64
 from smg.errors import GatewayError, Kind
 from smg.images import BadImage, ImageFile
-from smg.tasks import all_or_none
+from smg.tasks import run_each
 from smg.vision.download import Downloader
 from smg.vision.limits import FetchLimits
 
@@ -58,8 +58,9 @@ class ImageFetcher:
         firsts: dict[object, int] = {}
         # Hashing megabytes of base64 would hold up the loop, and a batch's shared image is one object.
         places = [firsts.setdefault(url if len(url) <= _LONGEST_URL else id(url), i) for i, url in enumerate(urls)]
-        files = await all_or_none(self._fetch_one(place, urls[place], budget) for place in firsts.values())
-        by_place = dict(zip(firsts.values(), files, strict=True))
+        distinct = list(firsts.values())
+        files = await run_each(lambda n: self._fetch_one(distinct[n], urls[distinct[n]], budget), len(distinct))
+        by_place = dict(zip(distinct, files, strict=True))
         return [by_place[place] for place in places]
 
     async def close(self) -> None:

@@ -15,7 +15,7 @@ import msgspec
 from smg._core import PlaceholderExpander, TokenIds, blake3_hex
 from smg.errors import GatewayError, Kind, SetupError
 from smg.images import DTYPE_WIDTHS, BadImage, ImageFile, PreparedImages, Size, Span, Tensor
-from smg.tasks import all_or_none
+from smg.tasks import run_each
 from smg.vision.cache import PixelCache
 from smg.vision.families.base import Family, Plan, View
 from smg.vision.settings import load_family
@@ -121,7 +121,8 @@ class Vision:
     async def _all_pixels(self, files: Sequence[ImageFile], dtype: str) -> list[_Parts]:
         packer = self._family.packer(dtype)
 
-        async def pixels(index: int, file: ImageFile) -> _Parts:
+        async def pixels(index: int) -> _Parts:
+            file = files[index]
             threads = _THREAD_FOR_HUGE if prod(file.size) > _HUGE_PIXELS else _THREADS
             try:
                 views = await self._views.get(file.digest, threads, partial(self._render, file))
@@ -129,7 +130,7 @@ class Vision:
                 raise problem.at(index) from None
             return await self._tensors.get((file.digest, dtype), _THREADS, lambda: tuple(v.pack(packer) for v in views))
 
-        return await all_or_none(pixels(index, file) for index, file in enumerate(files))
+        return await run_each(pixels, len(files))
 
     def _render(self, file: ImageFile) -> list[View]:
         from smg.vision import codec  # a gateway that sees no image never loads Pillow
