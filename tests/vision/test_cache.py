@@ -4,14 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from smg.vision.cache import PixelCache
+from smg.vision.cache import PixelCache, SharedWork
 
 
 class Bench:
     """A cache over one thread, whose work is recorded and can be held up."""
 
-    def __init__(self, budget):
-        self.cache, self.thread = PixelCache(budget, len), ThreadPoolExecutor(1)
+    def __init__(self, budget=None):
+        self.cache = SharedWork() if budget is None else PixelCache(budget, len)
+        self.thread = ThreadPoolExecutor(1)
         self.made, self.go = [], threading.Event()
 
     def get(self, key):
@@ -35,15 +36,17 @@ def test_the_least_recently_used_leave_first():
     asyncio.run(run())
 
 
-def test_callers_share_work_and_one_may_leave():
+@pytest.mark.parametrize("budget", [None, 0])
+def test_callers_share_work_and_one_may_leave(budget):
     async def run():
-        bench = Bench(0)
+        bench = Bench(budget)
         _, first, second, third = (bench.get(key) for key in ["busy", "a", "a", "a"])
         await asyncio.sleep(0)
         first.cancel()
         await asyncio.wait([first])
         bench.go.set()
         assert await second is await third and bench.made == ["busy", "a"]
+        assert await bench.get("a") == b"a" and bench.made == ["busy", "a", "a"]
 
     asyncio.run(run())
 

@@ -1,4 +1,4 @@
-"""Pixels that were prepared before, or are being prepared now. Only the loop's thread may call this."""
+"""Work that is being done now, and pixels that were prepared before. Only the loop's thread may call this."""
 
 import asyncio
 from collections import OrderedDict
@@ -17,20 +17,15 @@ class _Job(Generic[_T]):
     waiters: int = 0
 
 
-class PixelCache(Generic[_T]):
-    """Drops the least recently used entries to stay within a budget of bytes."""
+class SharedWork(Generic[_T]):
+    """Callers that wait for one key at the same time share one result, which is not kept."""
 
-    def __init__(self, budget: int, size: Callable[[_T], int]) -> None:
-        self._room = self._budget = budget
-        self._size = size
-        self._entries: OrderedDict[Hashable, _T] = OrderedDict()
+    def __init__(self, on_result: Callable[[Hashable, _T], None] | None = None) -> None:
+        self._on_result = on_result  # hears even of a result that nobody stayed for
         self._jobs: dict[Hashable, _Job[_T]] = {}
 
     async def get(self, key: Hashable, threads: Executor, make: Callable[[], _T]) -> _T:
-        """Callers with one key share one call of `make`, which is dropped if all leave before it starts."""
-        if (found := self._entries.get(key)) is not None:
-            self._entries.move_to_end(key)
-            return found
+        """The call of `make` is dropped if all its callers leave before it starts."""
         job = self._jobs.get(key) or self._start(key, threads.submit(make))
         job.waiters += 1
         try:
@@ -50,8 +45,28 @@ class PixelCache(Generic[_T]):
         if result.cancelled():
             return
         del self._jobs[key]
-        if result.exception() is None and (size := self._size(result.result())) <= self._budget:
-            self._entries[key] = result.result()
+        if result.exception() is None and self._on_result:
+            self._on_result(key, result.result())
+
+
+class PixelCache(Generic[_T]):
+    """Shares work, and keeps its results. The least recently used are dropped to stay within a budget of bytes."""
+
+    def __init__(self, budget: int, size: Callable[[_T], int]) -> None:
+        self._room = self._budget = budget
+        self._size = size
+        self._entries: OrderedDict[Hashable, _T] = OrderedDict()
+        self._work = SharedWork(self._keep)
+
+    async def get(self, key: Hashable, threads: Executor, make: Callable[[], _T]) -> _T:
+        if (found := self._entries.get(key)) is not None:
+            self._entries.move_to_end(key)
+            return found
+        return await self._work.get(key, threads, make)
+
+    def _keep(self, key: Hashable, value: _T) -> None:
+        if (size := self._size(value)) <= self._budget:
+            self._entries[key] = value
             self._room -= size
             while self._room < 0:
                 self._room += self._size(self._entries.popitem(last=False)[1])

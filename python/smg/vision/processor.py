@@ -16,7 +16,7 @@ from smg._core import PlaceholderExpander, TokenIds, blake3_hex
 from smg.errors import GatewayError, Kind, SetupError
 from smg.images import DTYPE_WIDTHS, BadImage, ImageFile, PreparedImages, Size, Span, Tensor
 from smg.tasks import run_each
-from smg.vision.cache import PixelCache
+from smg.vision.cache import PixelCache, SharedWork
 from smg.vision.families.base import Family, Plan, View
 from smg.vision.settings import load_family
 
@@ -59,8 +59,7 @@ class Vision:
         self._expander = PlaceholderExpander(required(family.anchor), self.image_token_id, newlines)
         self._family, self._encode = family, encode
         self._views = PixelCache[list[View]](cache_bytes, lambda views: sum(view.nbytes for view in views))
-        # Keeps nothing, but the choices of one request share its tensors.
-        self._tensors = PixelCache[_Parts](0, lambda parts: sum(map(len, parts)))
+        self._packing = SharedWork[_Parts]()  # tensors are too large to keep, but a request's choices share them
         self._planned = lru_cache(256)(self._plan)
         # Workers cache an image's features under its hash, and other settings give other features.
         self._hash_suffix = f"-{blake3_hex(msgspec.json.encode(family))[:16]}" if tuned else ""
@@ -128,7 +127,7 @@ class Vision:
                 views = await self._views.get(file.digest, threads, partial(self._render, file))
             except BadImage as problem:
                 raise problem.at(index) from None
-            return await self._tensors.get((file.digest, dtype), _THREADS, lambda: tuple(v.pack(packer) for v in views))
+            return await self._packing.get((file.digest, dtype), _THREADS, lambda: tuple(v.pack(packer) for v in views))
 
         return await run_each(pixels, len(files))
 
