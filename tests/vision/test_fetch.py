@@ -17,7 +17,8 @@ from aiohttp.abc import AbstractResolver
 from smg._core import blake3_hex
 from smg.errors import GatewayError
 from smg.vision import download
-from smg.vision.fetch import FetchLimits, ImageFetcher
+from smg.vision.fetch import ImageFetcher
+from smg.vision.limits import FetchLimits
 from tests.support.pictures import data_url, photo, saved
 
 JPEG = saved(photo(40, 30), "JPEG")
@@ -263,6 +264,33 @@ import smg.vision.codec
 assert not {"numpy", "torch", "transformers"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_aiohttp_is_first_imported_for_a_download_and_off_the_loop():
+    program = """
+import asyncio, sys, threading
+from smg.vision.fetch import ImageFetcher
+
+async def run(inline, url):
+    importers = []
+    sys.addaudithook(lambda event, of: event == "import" and of[0] == "aiohttp" and importers.append(thread()))
+    fetcher = ImageFetcher(True, [])
+    await fetcher.fetch([inline])
+    assert "aiohttp" not in sys.modules
+    files = await fetcher.fetch([inline, url + "a", url + "b"])
+    assert files[0] == files[1] == files[2] and importers and thread() not in importers
+    await fetcher.close()
+
+thread = threading.get_ident
+asyncio.run(run(*sys.argv[1:]))
+"""
+
+    async def in_a_new_process(url):
+        command = [sys.executable, "-c", program, BASE64, url]
+        return await asyncio.to_thread(subprocess.run, command, capture_output=True)
+
+    result, requests = from_site(in_a_new_process, "http://127.0.0.1:PORT/")
+    assert (result.returncode, result.stderr, len(requests)) == (0, b"", 2)  # an unclosed session would complain
 
 
 def test_a_repeated_url_is_fetched_once():

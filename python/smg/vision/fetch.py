@@ -5,18 +5,19 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
-
-from aiohttp.abc import AbstractResolver
 
 from smg._core import decode_base64
 from smg.errors import GatewayError, Kind
 from smg.images import BadImage, ImageFile
 from smg.tasks import run_each
-from smg.vision.download import Downloader
 from smg.vision.limits import FetchLimits
 
-__all__ = ["FetchLimits", "ImageFetcher"]
+if TYPE_CHECKING:
+    from aiohttp.abc import AbstractResolver
+
+    from smg.vision.download import Downloader
 
 _HTTP = re.compile(r"\s{0,64}https?://", re.IGNORECASE | re.ASCII)
 _DATA = re.compile(r"\s{0,64}data:([^,]{0,1024}),", re.IGNORECASE | re.ASCII)
@@ -43,10 +44,11 @@ class ImageFetcher:
         allow_private_hosts: bool,
         allowed_domains: Sequence[str],
         limits: FetchLimits = FetchLimits(),  # noqa: B008 (frozen)
-        resolver: AbstractResolver | None = None,
+        resolver: "AbstractResolver | None" = None,
     ) -> None:
         self._limits = limits
-        self._downloader = Downloader(allow_private_hosts, allowed_domains, limits.redirects, resolver)
+        self._download_settings = allow_private_hosts, allowed_domains, limits.redirects, resolver
+        self._downloader: Downloader | None = None
         # Threads of its own, so that a header never waits behind a slow DNS look-up or another request's pixels.
         self._threads = ThreadPoolExecutor(2, "smg-image-files")
 
@@ -64,7 +66,8 @@ class ImageFetcher:
         return [by_place[place] for place in places]
 
     async def close(self) -> None:
-        await self._downloader.close()
+        if self._downloader:
+            await self._downloader.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _fetch_one(self, index: int, url: str, budget: _Budget) -> ImageFile:
@@ -81,6 +84,9 @@ class ImageFetcher:
     async def _download(self, url: str, budget: _Budget) -> list[bytes]:
         if len(url) > _LONGEST_URL:
             raise BadImage(f"has a URL of more than {_LONGEST_URL:,} characters")
+        if self._downloader is None:
+            made = await asyncio.get_running_loop().run_in_executor(self._threads, self._new_downloader)
+            self._downloader = self._downloader or made  # another download may have been first
         chunks, size = [], 0
         try:
             async with asyncio.timeout(self._limits.seconds), aclosing(self._downloader.chunks(url.strip())) as body:
@@ -91,6 +97,12 @@ class ImageFetcher:
         except TimeoutError:
             raise BadImage(f"did not arrive within {self._limits.seconds:g} seconds") from None
         return chunks
+
+    def _new_downloader(self) -> "Downloader":
+        """A gateway that downloads no image never loads aiohttp, whose import would hold up the loop."""
+        from smg.vision.download import Downloader
+
+        return Downloader(*self._download_settings)
 
     def _identify(self, chunks: list[bytes]) -> ImageFile:
         from smg.vision import codec  # a gateway that sees no image never loads Pillow
