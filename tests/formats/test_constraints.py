@@ -270,3 +270,67 @@ def test_a_harmony_answer_keeps_its_channel_under_a_schema():
     written = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>[1]"
     assert allows(plan, written) and not allows(plan, "[1]")
     assert (parse(plan.parser, written).reasoning, parse(plan.parser, written).content) == ("hm", "[1]")
+
+
+def forcing(name, parameters):
+    """The plan for one call to `set`."""
+    tools = [{"type": "function", "function": {"name": "set", "parameters": parameters}}]
+    return named(name).plan("", tools, "required", False, False)
+
+
+BARE = {
+    "glm47_moe": "<tool_call>set<arg_key>v</arg_key><arg_value>VALUE</arg_value></tool_call>",
+    "qwen_coder": "<tool_call>\n<function=set>\n<parameter=v>\nVALUE\n</parameter>\n</function>\n</tool_call>",
+    "deepseek41": f'<{DSML}calls>\n<{DSML}invoke name="set">\n<{DSML}parameter name="v" string="true">VALUE'
+    f"</{DSML}parameter>\n</{DSML}invoke>\n</{DSML}calls>",
+    "gemma4": '<|tool_call>call:set{v:<|"|>VALUE<|"|>}<tool_call|>',
+}
+UNIT = {"type": "string", "enum": ["km", "mi"]}
+
+
+@pytest.mark.parametrize("name", BARE)
+@pytest.mark.parametrize(
+    ("schema", "allowed"),
+    [
+        ({"enum": ["km", "mi"]}, ["km", "mi"]),
+        ({"type": "string", "const": "km"}, ["km"]),
+        ({"oneOf": [{"const": "km"}, {"const": "mi"}]}, ["km", "mi"]),
+        ({"allOf": [{"description": "A unit."}, {"$ref": "#/$defs/Unit"}]}, ["km", "mi"]),
+        ({"type": "string", "enum": ["km", None]}, ["km"]),
+        ({"type": "string", "anyOf": [{"enum": ["km"]}, {"minLength": 1}]}, ["km", "mi", "ft", "null"]),
+        ({"type": "string", "anyOf": [{"$ref": "#/properties/v"}] * 50}, ["km", "mi", "ft", "null"]),
+    ],
+)
+def test_a_bare_string_keeps_to_its_listed_values(name, schema, allowed):
+    plan = forcing(name, {"properties": {"v": schema}, "$defs": {"Unit": UNIT}})
+    texts = {value: BARE[name].replace("VALUE", value) for value in ("km", "mi", "ft", "null")}
+    assert [value for value, text in texts.items() if allows(plan, text)] == allowed
+    assert all(forced(plan, texts[value]) == [("set", {"v": value})] for value in allowed)
+
+
+@pytest.mark.parametrize("name", ["glm47_moe", "qwen_coder", "deepseek41"])
+def test_a_bare_string_that_may_be_null_keeps_to_its_listed_values(name):
+    plan = forcing(name, {"properties": {"v": {"anyOf": [UNIT, {"type": "null"}]}}})
+    km, ft, null = (BARE[name].replace("VALUE", value) for value in ("km", "ft", "null"))
+    assert forced(plan, km) == [("set", {"v": "km"})] and not allows(plan, ft)
+    if name == "deepseek41":  # `string="true"` would make it the word
+        assert not allows(plan, null)
+    else:
+        assert forced(plan, null) == [("set", {"v": None})]
+
+
+@pytest.mark.parametrize(
+    ("name", "empty"), [("glm47_moe", "<tool_call>set</tool_call>"), ("gemma4", "<|tool_call>call:set{}<tool_call|>")]
+)
+@pytest.mark.parametrize(
+    ("root", "may_be_empty"),
+    [
+        ({"$ref": "#/$defs/Set"}, False),
+        ({"allOf": [{"$ref": "#/$defs/Set"}]}, False),
+        ({"anyOf": [{"$ref": "#/$defs/Set"}, {"type": "object"}]}, True),
+    ],
+)
+def test_a_parameter_is_required_through_a_reference(name, empty, root, may_be_empty):
+    plan = forcing(name, root | {"$defs": {"Set": {"properties": {"v": UNIT}, "required": ["v"]}}})
+    assert forced(plan, BARE[name].replace("VALUE", "km")) == [("set", {"v": "km"})]
+    assert allows(plan, empty) == may_be_empty

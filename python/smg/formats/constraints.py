@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from smg.formats.description import GEMMA_QUOTE, ReasoningFormat, ToolFormat, usual
-from smg.formats.tools import Schema, alternatives, properties, types_of
+from smg.formats.tools import Schema, properties, required, types_of, values_of
 
 Node = dict[str, Any]
 
@@ -95,8 +95,8 @@ def _call(entry: ToolFormat, name: str, schema: Schema) -> Node:
 
 def _parameters(notation: _Notation, root: Schema) -> Node:
     """The parameters in the schema's order, as engines order a JSON object's."""
-    required = root["required"] if isinstance(root.get("required"), list) else []
-    tags = [(_parameter(notation, key, schema, root), key in required) for key, schema in properties(root).items()]
+    needed = required(root)
+    tags = [(_parameter(notation, key, schema, root), key in needed) for key, schema in properties(root).items()]
     if not tags:
         return {"type": "regex", "pattern": r"\n?"}
     if notation.separator:
@@ -119,9 +119,12 @@ def _parameter(notation: _Notation, key: str, schema: Any, root: Schema) -> Node
     begin = begin.replace("{key}", msgspec.json.encode(key).decode() if needs_quotes else key)
     if not bare:
         return _tag(begin, _json(_standalone(schema, root)), end)
-    listed = [part["enum"] for part in alternatives(schema, root) if isinstance(part.get("enum"), list)]
-    if types == ["string"] and len(listed) == 1 and listed[0] and all(v and isinstance(v, str) for v in listed[0]):
-        return _tag(begin, {"type": "or", "elements": [_text(value) for value in listed[0]]}, end)
+    values = values_of(schema, root)
+    if any(values) and all(value is None or (value and isinstance(value, str)) for value in values):
+        # Where the markup itself says that the value is a string, `null` would be read as that word.
+        may_be_null = "null" in types and notation.string == notation.other
+        words = dict.fromkeys(value or "null" for value in values if value or may_be_null)
+        return _tag(begin, either(*map(_text, words)), end)
     # The value ends at the closing tag, with or without the newline before it.
     return _tag(begin, _ANY_TEXT, end.lstrip("\n"))
 
