@@ -110,9 +110,13 @@ def test_the_files_choose_the_pooling(engines, tmp_path, pooling, row):
         assert list(clients["vllm"].embed([101, 7592, 102]).embedding) == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_module_that_would_be_skipped_is_refused(engines, tmp_path):
-    model = with_modules(engines[EMBEDDER]["vllm"].engine.model, tmp_path, {}, "Transformer", "Dense")
-    with pytest.raises(SetupError, match="Dense"), served(model):
+@pytest.mark.parametrize(
+    ("pooling", "module", "words"),
+    [({}, "Dense", "Dense"), ({"pooling_mode": ["mean", "median"]}, "Pooling", "median"), ({}, "Pooling", "no known")],
+)
+def test_a_module_or_mode_that_would_be_skipped_is_refused(engines, tmp_path, pooling, module, words):
+    model = with_modules(engines[EMBEDDER]["vllm"].engine.model, tmp_path, pooling, "Transformer", module)
+    with pytest.raises(SetupError, match=words), served(model):
         pass
 
 

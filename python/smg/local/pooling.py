@@ -128,12 +128,13 @@ def _pooling(model: Model) -> _Pool:
     config: dict[str, Any] = {"pooling_mode": "mean"}
     if "Pooling" in modules:
         config = read_json(model.folder / modules["Pooling"] / "config.json", {})
-    named = config.get("pooling_mode") or []
-    by_name = {name: pool for name, _, pool in _MODES}
-    pools = [by_name[name] for name in ([named] if isinstance(named, str) else named) if name in by_name]
-    pools = pools or [pool for _, flag, pool in _MODES if config.get(f"pooling_mode_{flag}")]
-    if not pools:
+    named = config.get("pooling_mode") or [name for name, flag, _ in _MODES if config.get(f"pooling_mode_{flag}")]
+    names, by_name = [named] if isinstance(named, str) else named, {name: pool for name, _, pool in _MODES}
+    if not names:
         raise SetupError(f"Cannot load the model {model.source}: its Pooling module names no known mode")
+    if unknown := [name for name in names if name not in by_name]:
+        raise SetupError(f"Cannot load the model {model.source}: its pooling mode {unknown[0]} is not supported")
+    pools = [by_name[name] for name in names]
 
     def pool(states: Tensor) -> Tensor:
         vector = torch.cat([each(states) for each in pools])
