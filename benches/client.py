@@ -11,6 +11,11 @@ import httptools
 CHAT = "/v1/chat/completions"
 
 
+def is_same_text(text: str, expected: str) -> bool:
+    """A reply may end inside a character, which a gateway may drop or replace."""
+    return text.rstrip("\ufffd") == expected.rstrip("\ufffd")
+
+
 @dataclass
 class Response:
     started: float = field(default_factory=time.perf_counter)
@@ -33,11 +38,7 @@ class Response:
         text = "".join(
             c.get("text") or (c.get("delta") or c.get("message") or {}).get("content") or "" for c in choices
         )
-        if (
-            not choices
-            or text.rstrip("\ufffd") != expected.rstrip("\ufffd")
-            or choices[-1]["finish_reason"] != "length"
-        ):
+        if not (choices and is_same_text(text, expected) and choices[-1]["finish_reason"] == "length"):
             raise RuntimeError(f"wrong reply ({self.status}): {b''.join(self.chunks)[-600:]!r}")
 
 

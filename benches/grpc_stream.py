@@ -9,7 +9,7 @@ from dataclasses import replace
 import grpc
 import uvloop
 
-from benches.client import Response, post_all
+from benches.client import Response, is_same_text, post_all
 from benches.gateways import free_port, model_dir
 from benches.stage import Stage, staged
 from benches.workloads import HEADLINE, Workload, excerpt
@@ -46,9 +46,7 @@ def check(rpc: str, messages: list[bytes], expected: str) -> None:
     if rpc == "ChatComplete":
         events = (runtime.OpenAIStreamChunk.FromString(message).json_chunk for message in messages)
         Response(chunks=[b"data:%s\n" % event for event in events if event]).check(expected)
-    elif (text := runtime.TextGenerateResponse.FromString(messages[-1]).text).rstrip("\ufffd") != expected.rstrip(
-        "\ufffd"
-    ):
+    elif not is_same_text(text := runtime.TextGenerateResponse.FromString(messages[-1]).text, expected):
         raise RuntimeError(f"wrong reply: {text!r}")
 
 

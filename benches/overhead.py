@@ -92,11 +92,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--chart", type=Path, help="with --peer, draw the headline ratios in this SVG file")
     arguments = parser.parse_args()
+    if arguments.chart and not (arguments.peer and HEADLINE.keys() & arguments.workloads):
+        parser.error("--chart needs --peer and a headline workload")
     gateways, names, started = ["ours", "peer"][: 1 + arguments.peer], arguments.workloads, time.monotonic()
     costs = uvloop.run(run(gateways, names, arguments.runs))
     report(costs, gateways, names)
     print(f"\nMedians of {arguments.runs} runs, which took {time.monotonic() - started:.0f} s.")
-    if arguments.chart and arguments.peer:
+    if arguments.chart:
         ratios = {name: costs[name, "peer"].cpu_us / costs[name, "ours"].cpu_us for name in names if name in HEADLINE}
         arguments.chart.write_text(bars("The peer's CPU over ours (longer is better; the line is parity)", ratios))
 

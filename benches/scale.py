@@ -203,9 +203,12 @@ CHECKS = {check.__name__: check for check in (gaps, streams, deaf, tenfold, soak
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"of {', '.join(CHECKS)}; all by default")
+    names = parser.parse_args().checks or list(CHECKS)
+    if unknown := [name for name in names if name not in CHECKS]:
+        parser.error(f"there is no check named {unknown[0]}; choose from {', '.join(CHECKS)}")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    for name in parser.parse_args().checks or CHECKS:
+    for name in names:
         uvloop.run(asyncio.wait_for(CHECKS[name](), 1800))
 
 
