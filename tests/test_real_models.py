@@ -70,6 +70,7 @@ def test_one_command_serves_a_model_and_stops_its_engine():
         children = psutil.Process(gw.process.pid).children()
         gw.process.terminate()
         assert gw.process.wait(60) == 0 and children and not any(child.is_running() for child in children)
+        assert "WARNING" not in gw.log.partition("Shutting down")[2]
 
 
 def test_the_other_dialects_agree_and_a_reply_survives_its_engines_death():

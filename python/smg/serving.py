@@ -79,11 +79,14 @@ async def _run_builtin_engine(fleet: Membership, config: Config, shutdown: Shutd
     _log.info("Starting the built-in engine for %s", config.model_path)
     flags = [f"--mm-processor-kwargs={json.dumps(config.mm_processor_kwargs)}"] if config.mm_processor_kwargs else []
     async with launched(config.model_path, *flags) as engine:
-        fleet.add(Address.parse(engine.url), Role.REGULAR)
-        status = await engine.process.wait()
-        if shutdown.asked.is_set():  # systemd signals every process of a service
-            await for_ever()
-        raise SetupError(f"The built-in engine exited with status {status}.")
+        fleet.add(address := Address.parse(engine.url), Role.REGULAR)
+        try:
+            status = await engine.process.wait()
+            if shutdown.asked.is_set():  # systemd signals every process of a service
+                await for_ever()
+            raise SetupError(f"The built-in engine exited with status {status}.")
+        finally:
+            fleet.discard(address)  # before it is stopped, or the fleet would report it lost and redial
 
 
 async def when_ready(pipeline: Pipeline) -> str:
