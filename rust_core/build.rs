@@ -17,6 +17,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut descriptors = protox::compile(files, [PROTOS])?;
     descriptors.file.iter_mut().for_each(|file| file.source_code_info = None);
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
-    prost_build::Config::new().compile_well_known_types().include_file("protos.rs").compile_fds(descriptors)?;
+    let mut config = prost_build::Config::new();
+    // With these out of line, the message for one token is small enough to move without a call to `memcpy`.
+    for rare in ["GenerateResponse.response.complete", "output_logprobs", "input_logprobs"] {
+        config.boxed(rare);
+    }
+    config.compile_well_known_types().include_file("protos.rs").compile_fds(descriptors)?;
     Ok(())
 }

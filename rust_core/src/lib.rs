@@ -11,3 +11,7 @@ pub mod reply;
 pub mod text;
 pub mod vector;
 pub mod wire;
+
+/// Quicker than glibc's, and it keeps the streams' like objects side by side, which spares cache misses.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -70,7 +70,7 @@ struct Stretch<'a> {
 impl Tokenizer {
     pub fn new(json: &str, cache_bytes: usize) -> Result<Self> {
         let tokenizer = Self::from_file(TokenizerFile::parse(json)?, cache_bytes);
-        release_freed_memory();
+        mimalloc::collect(true); // loading frees several times what it keeps
         tokenizer
     }
 
@@ -250,17 +250,6 @@ impl Tokenizer {
             |token: PipelineToken| if token.id() < gaps.first_stand_in { Some(token.id()) } else { gaps.unknown };
         ids.extend(tokens.into_iter().filter_map(real).map(PipelineToken::from));
         Ok(())
-    }
-}
-
-/// Loading frees several times what it keeps, in blocks so small that glibc would hold on to them.
-fn release_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    {
-        unsafe extern "C" {
-            safe fn malloc_trim(pad: usize) -> i32;
-        }
-        malloc_trim(0);
     }
 }
 
