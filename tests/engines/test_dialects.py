@@ -119,7 +119,11 @@ def test_an_option_takes_effect_or_is_refused(one, asked, sign, lacking):
 @pytest.mark.parametrize("alternatives", [0, 2])
 def test_logprobs(one, alternatives):
     one.say(*WORDS[:3], per_chunk=2, logprobs=[-1.0, -0.5, -2.0])
-    content = one.post(logprobs=True, top_logprobs=alternatives).json()["choices"][0]["logprobs"]["content"]
+    response = one.post(logprobs=True, top_logprobs=alternatives)
+    if alternatives and one.name == "tokenspeed":
+        assert (response.status_code, response.json()["error"]["param"]) == (400, "top_logprobs")
+        return
+    content = response.json()["choices"][0]["logprobs"]["content"]
     assert [(token["token"], token["logprob"]) for token in content] == [(word, -1.0) for word in WORDS[:3]]
     assert [[top["logprob"] for top in token["top_logprobs"]] for token in content] == [[-0.5, -1.0][:alternatives]] * 3
 

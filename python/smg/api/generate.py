@@ -100,6 +100,7 @@ def _request(body: _Generate, incremental: bool) -> Request:
             "prompts": field,
             "images": "image_data",
             "min_tokens": "min_new_tokens",
+            "top_logprobs": "top_logprobs_num",
             "prompt_logprobs": "logprob_start_len",
             "rank": "routed_dp_rank",
             "bootstrap": "bootstrap_room",

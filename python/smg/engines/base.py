@@ -30,6 +30,7 @@ class Feature(StrEnum):
     CONSTRAINT = "constrained output"
     WAITING_GRAMMAR = "a constraint that begins after reasoning"
     RANK = "a choice of data-parallel rank"
+    ALTERNATIVES = "the logprobs of other tokens"
     PROMPT_LOGPROBS = "prompt logprobs"
     PROMPT_LOGPROBS_WITH_STOPS = "prompt logprobs together with stop strings"
     BOOTSTRAP = "a bootstrap room of the caller's choosing"
@@ -39,7 +40,7 @@ class Feature(StrEnum):
     TYPE_IDS = "token type ids (an HTTP worker or SGLang takes them)"
 
 
-SAMPLING = frozenset({Feature.TEMPERATURE, Feature.PENALTIES})
+SAMPLING = frozenset({Feature.TEMPERATURE, Feature.PENALTIES, Feature.ALTERNATIVES})
 POOLING: Mapping[PoolTask, Feature] = {"embed": Feature.EMBED, "classify": Feature.CLASSIFY, "rerank": Feature.RERANK}
 
 

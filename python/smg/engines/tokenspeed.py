@@ -26,7 +26,7 @@ class Tokenspeed(GrpcEngine, RoomEngine):
     async def describe(self) -> EngineInfo:
         model = await self._unary("GetModelInfo")
         self._arguments = MessageToDict((await self._unary("GetServerInfo")).server_args)
-        # It ignores what its sampling backend lacks, and `min_new_tokens` on all of them.
+        # It ignores what its sampling backend lacks, and `min_new_tokens` and `top_logprobs_num` on all of them.
         backend = self._arguments.get("sampling_backend") or "flashinfer"
         features = {Feature.SEED, Feature.RANK, Feature.BOOTSTRAP}
         if backend != "greedy":
@@ -57,7 +57,6 @@ class Tokenspeed(GrpcEngine, RoomEngine):
             stream=True,
             sampling_params=scheduler_sampling(job) | {"no_stop_trim": True, "sampling_seed": seed},
             return_logprob=job.logprobs is not None,
-            top_logprobs_num=job.logprobs,
             kv_bootstrap_info=job.handoff,
             data_parallel_rank=job.rank,
         )

@@ -123,6 +123,8 @@ class Generation:
             features[Feature.RANK] = request.field("rank")
         if request.bootstrap:
             features[Feature.BOOTSTRAP] = request.field("bootstrap")
+        if request.logprobs:
+            features[Feature.ALTERNATIVES] = request.field("top_logprobs")
         if request.prompt_logprobs:
             features[Feature.PROMPT_LOGPROBS] = request.field("prompt_logprobs")
             if request.stops:

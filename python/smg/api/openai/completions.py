@@ -8,7 +8,7 @@ from smg.api.options import Count, TopLogprobs, plain_prompts
 from smg.request import Request
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
-_SPELLINGS = {"prompts": "prompt", "prompt_logprobs": "echo", "rank": "routed_dp_rank"}
+_SPELLINGS = {"prompts": "prompt", "top_logprobs": "logprobs", "prompt_logprobs": "echo", "rank": "routed_dp_rank"}
 
 
 class _Completion(CompletionOptions, kw_only=True):
