@@ -42,14 +42,10 @@ class Pooling:
     async def run(self) -> None:
         self._check_head()
         await self._prepare()
-        served: dict[int, Pooled] = {}
+        self.outputs = await run_each(self._serve, len(self._jobs), _CONCURRENT_INPUTS)
 
-        async def serve(index: int) -> None:
-            attempt = partial(self._attempt, self._jobs[index])
-            served[index] = self._finished(await until_served(self._fleet.config, attempt))
-
-        await run_each(serve, len(self._jobs), _CONCURRENT_INPUTS)
-        self.outputs = [served[index] for index in range(len(served))]
+    async def _serve(self, index: int) -> Pooled:
+        return self._finished(await until_served(self._fleet.config, partial(self._attempt, self._jobs[index])))
 
     def _check_head(self) -> None:
         """A worker answers with whatever its model makes, so logits could pass for an embedding, or the reverse."""
