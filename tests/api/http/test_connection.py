@@ -5,7 +5,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.gateway import END, HELLO, eventually
+from tests.support.engines import Vllm
+from tests.support.gateway import END, HELLO, eventually, gateway
 from tests.support.raw_http import CHAT, ask, connect, head, post, read_response
 
 
@@ -143,3 +144,12 @@ def test_a_body_that_was_not_read_is_never_taken_for_a_request(strict):
         status, headers, _ = read_response(stream)
         client.sendall(hidden)
         assert (status, headers["connection"], stream.read()) == (404, "close", b"")
+
+
+def test_a_refused_upload_is_not_kept_in_memory():
+    too_long = head("transfer-encoding: chunked") + b"%x\r\n" % (17 << 20) + b" " * (17 << 20)
+    with gateway([Vllm()], "--max-body-mb=16") as gw:
+        memory = psutil.Process(gw.process.pid).memory_info
+        before = memory().rss
+        assert [ask(gw, too_long)[0] for _ in range(10)] == [413] * 10
+        assert memory().rss - before < 48 << 20

@@ -101,6 +101,9 @@ class ClientConnection(asyncio.Protocol):
         self._expect_body(request)
         try:
             await arrived
+        except BaseException:
+            request.body.clear()  # the error's traceback keeps the request until the garbage collector next runs
+            raise
         finally:
             self._upload = None
             self._call_off_read_check()
