@@ -30,6 +30,7 @@ class ClientConnection(asyncio.Protocol):
         self.config = config
         self.reply: Reply | None = None  # while it streams
         self.task: asyncio.Task[None] | None = None
+        self.wire: asyncio.Transport | None = None  # the socket's own transport, if TLS lies between
         self._serve, self._connections = serve, connections
         self._loop = asyncio.get_running_loop()
         self._parser = RequestParser(config.max_body_mb)
@@ -43,6 +44,11 @@ class ClientConnection(asyncio.Protocol):
     def peer(self) -> str:
         """The client's address, or nothing if it has left."""
         return str((self.transport.get_extra_info("peername") or [""])[0])
+
+    @property
+    def unsent(self) -> int:
+        """The bytes that were written, and that the kernel has yet to take."""
+        return (self.wire or self.transport).get_write_buffer_size()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -208,7 +214,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _check_writes(self, unsent_before: int | None) -> None:
         self._write_check = None
-        if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
+        if (unsent := self.unsent) == unsent_before:
             self.transport.abort()
         elif unsent:
             self._write_check = self._loop.call_later(self.config.client_stall_timeout_secs, self._check_writes, unsent)

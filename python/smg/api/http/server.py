@@ -12,6 +12,7 @@ from smg.api.http.exchange import Exchange
 from smg.api.http.guard import Guard
 from smg.api.http.parser import HttpRequest
 from smg.api.http.routes import error_body_for, find_handler
+from smg.api.http.tls import TlsLayer
 from smg.errors import GatewayError, Kind, cannot_listen
 from smg.pipeline import Pipeline
 from smg.telemetry.record import ID_HEADER, Record
@@ -39,14 +40,14 @@ class HttpServer:
 
     async def _listen(self, serve: Serve, port: int, tls: ssl.SSLContext | None) -> int:
         config = self._pipeline.config
+
+        def accept() -> asyncio.BaseProtocol:
+            connection = ClientConnection(serve, config, self._connections)
+            return TlsLayer(connection, tls) if tls else connection
+
         try:
             listener = await asyncio.get_running_loop().create_server(
-                lambda: ClientConnection(serve, config, self._connections),
-                config.host,
-                port,
-                backlog=_BACKLOG,
-                ssl=tls,
-                reuse_port=config.processes > 1,
+                accept, config.host, port, backlog=_BACKLOG, reuse_port=config.processes > 1
             )
         except OSError as error:
             raise cannot_listen(config.host, port, error) from None
@@ -55,7 +56,7 @@ class HttpServer:
 
     def has_unsent(self) -> bool:
         """Whether some client has yet to take the end of a reply, which an exit would lose."""
-        return any(connection.transport.get_write_buffer_size() for connection in self._connections)
+        return any(connection.unsent for connection in self._connections)
 
     async def stop(self) -> None:
         for listener in self._listeners:
