@@ -1,5 +1,6 @@
 import json
 import select
+import time
 from contextlib import suppress
 
 import psutil
@@ -74,6 +75,19 @@ def test_a_client_that_stops_reading_is_dropped_and_others_are_served(strict, st
         assert strict.chat(max_tokens=3).text == " a a a"
         assert eventually(lambda: not is_connected(strict, client), 30)
     assert eventually(strict.is_idle)
+
+
+def test_a_client_that_reads_slowly_gets_its_whole_reply(strict):
+    strict.say(" a" * 4000, END, per_chunk=100, logprobs=[-1.0] * 20)
+    body = {"messages": HELLO, "logprobs": True, "top_logprobs": 20, "n": 2}
+    with connect(strict, receive_buffer=16 << 10) as client, client.makefile("rb") as stream:
+        client.sendall(post(json.dumps(body).encode(), "connection: close"))
+        received = b""
+        for _ in range(30):
+            received += stream.read(20_000)
+            time.sleep(0.1)
+        reply = json.loads((received + stream.read()).partition(b"\r\n\r\n")[2])
+    assert [choice["message"]["content"] for choice in reply["choices"]] == [" a" * 4000] * 2
 
 
 def test_http_1_0_gets_a_stream_without_chunks_that_ends_with_the_connection(strict):

@@ -1,7 +1,10 @@
 """One client's connection: its requests are served in turn, within limits on how slowly it may write and read."""
 
 import asyncio
+import fcntl
 import logging
+import sys
+import termios
 from collections.abc import Callable, Coroutine
 from typing import Any, cast
 
@@ -212,9 +215,20 @@ class ClientConnection(asyncio.Protocol):
         if not self._write_check:
             self._check_writes(None)
 
-    def _check_writes(self, unsent_before: int | None) -> None:
+    def _check_writes(self, untaken_before: int | None) -> None:
         self._write_check = None
-        if (unsent := self.unsent) == unsent_before:
+        if not (unsent := self.unsent):
+            return
+        if (untaken := unsent + self._held_by_kernel()) == untaken_before:
             self.transport.abort()
-        elif unsent:
-            self._write_check = self._loop.call_later(self.config.client_stall_timeout_secs, self._check_writes, unsent)
+        else:
+            patience = self.config.client_stall_timeout_secs
+            self._write_check = self._loop.call_later(patience, self._check_writes, untaken)
+
+    def _held_by_kernel(self) -> int:
+        """It asks for more only after a megabyte or so has gone, which makes a slow reader look stalled."""
+        try:
+            count = fcntl.ioctl(self.transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
+        except OSError:  # only Linux tells
+            return 0
+        return int.from_bytes(count, sys.byteorder)
