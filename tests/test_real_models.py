@@ -7,19 +7,21 @@ import os
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import anthropic
+import matplotlib
 import openai
 import psutil
 import pytest
 import torch
 import transformers
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from tests.support.gateway import eventually, gateway
 from tests.support.models import CHAT_MODEL
-from tests.support.pictures import data_url, saved
+from tests.support.pictures import data_url
 from tests.support.pooling import CLASSIFIER, EMBEDDER, RERANKER
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -87,13 +89,9 @@ def test_the_other_dialects_agree_and_a_reply_survives_its_engines_death():
 
 
 def test_a_picture_is_described_as_transformers_does_from_tensors_and_from_bytes():
-    picture = Image.new("RGB", (640, 480), "white")
-    ImageDraw.Draw(picture).ellipse((170, 90, 470, 390), fill="red")
-    file, question, size = (
-        saved(picture, "PNG"),
-        {"type": "text", "text": "What colour is the circle?"},
-        {"longest_edge": 512},
-    )
+    path = Path(matplotlib.get_data_path(), "sample_data", "grace_hopper.jpg")  # a US Navy portrait
+    file, picture = path.read_bytes(), Image.open(path)
+    question, size = {"type": "text", "text": "What is the person wearing?"}, {"longest_edge": 512}
 
     processor = transformers.AutoProcessor.from_pretrained(VISION_MODEL, size=size, backend="pil")
     model = transformers.AutoModelForImageTextToText.from_pretrained(VISION_MODEL, dtype="float32")
@@ -105,7 +103,7 @@ def test_a_picture_is_described_as_transformers_does_from_tensors_and_from_bytes
     expected = processor.decode(
         model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, length:], skip_special_tokens=True
     )
-    assert "red" in expected.lower()
+    assert "white shirt" in expected.lower()
 
     settings = ("--mm-processor-kwargs", json.dumps({"size": size}))
     with gateway([], "--model", VISION_MODEL, *settings, env=ONE_THREAD) as gw:
@@ -118,7 +116,7 @@ def test_a_picture_is_described_as_transformers_does_from_tensors_and_from_bytes
     ):
         image = {
             "type": "image",
-            "source": {"type": "base64", "media_type": "image/png", "data": base64.b64encode(file).decode()},
+            "source": {"type": "base64", "media_type": "image/jpeg", "data": base64.b64encode(file).decode()},
         }
         reply = anthropic.Anthropic(base_url=gw.url, api_key="unused").messages.create(
             model=VISION_MODEL,
