@@ -8,6 +8,8 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 CORE_SOURCES := Cargo.toml Cargo.lock $(shell find rust_core protos -type f)
 
 export PYO3_PYTHON := $(abspath $(BIN)/python)
+# The tests start hundreds of processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-engines test-kubernetes fuzz lint format bench bench-overhead wheel
 
