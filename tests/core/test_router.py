@@ -1,3 +1,4 @@
+import itertools
 import random
 import subprocess
 import sys
@@ -126,12 +127,25 @@ def test_a_popular_prefix_is_copied_though_no_worker_is_busy():
     router, slots = fleet(4)
     system, hits = text("system", 4096), []
     homes = Counter()
-    for who in range(400):
+    for who in range(800):
         lease = place(router, slots, system + text(who, 300))
         lease.release()
         homes[lease.slot] += 1
         hits.append(lease.predicted_cached == 4096)
-    assert all(hits[1:20]) and hits.count(False) == 4 and max(homes.values()) < 200
+    assert all(hits[1:20]) and hits.count(False) == 4 and max(homes.values()) < 400
+
+
+def test_a_copy_is_dearer_for_each_holder_up_to_four():
+    router, slots = fleet(256)  # so many that a request's home is seldom a holder
+    system, misses = text("system", 4096), []
+    for who in range(440):
+        lease = place(router, slots, system + text(who, 300))
+        lease.release()
+        if lease.predicted_cached < 4096:
+            misses.append(who)
+    requests_to_pay = 4096 / 150  # each loses its home's credit, which is half its new tokens
+    waits = [round((later - earlier) / requests_to_pay) for earlier, later in itertools.pairwise(misses)]
+    assert waits == [1, 2, 3, 4, 4]
 
 
 def test_pending_prefill_counts_until_the_first_token():

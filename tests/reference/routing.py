@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-MISS_WEIGHT, REQUEST_TOKENS, HOME_TOKENS, SPARE_REQUESTS = 8, 256, 512, 8
+MISS_WEIGHT, REQUEST_TOKENS, HOME_TOKENS, SPARE_REQUESTS, COUNTED_HOLDERS = 8, 256, 512, 8, 4
 CHECKPOINTS = [*range(16, 512, 16), *range(512, 4096, 64), *range(4096, 8192, 128), *range(8192, 1 << 15, 256)]
 
 
@@ -43,7 +43,7 @@ class Judge:
         self.most_lost[shared] += cheapest - ideal + credit
         if chosen not in open_targets:
             return False
-        is_paid_copy = (
-            chosen.cost(ids) - to_copy[chosen] - credit <= ideal and to_copy[chosen] <= self.most_lost[shared]
-        )
+        holders = min(COUNTED_HOLDERS, sum(target.cached(ids) == known for target in targets))
+        is_paid = to_copy[chosen] * holders <= self.most_lost[shared]
+        is_paid_copy = is_paid and chosen.cost(ids) - to_copy[chosen] - credit <= ideal
         return chosen.cost(ids) - credit <= cheapest or is_paid_copy

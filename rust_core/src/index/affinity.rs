@@ -17,6 +17,8 @@ const SILENT_HOME_TOKENS: usize = 512;
 pub const OPENING_TOKENS: usize = 256;
 /// No prefix is worth a place on a target with this many requests more than 5/4 of the mean.
 const SPARE_REQUESTS: usize = 8;
+/// Further holders do not make a copy dearer, or a prefix would take too long to spread over a large fleet.
+const COUNTED_HOLDERS: usize = 4;
 
 pub struct Candidate {
     pub name: u64,
@@ -41,6 +43,7 @@ pub fn rank(name: u64, key: u64) -> u64 {
 ///
 /// Taken one at a time, requests would never pay to copy a long prefix, and its holder would do all their work. So
 /// what they lose by going to a holder is added up, and the copy is made once they have lost as much as it costs.
+/// One more copy relieves less the more there are, so its cost counts once for each holder.
 pub fn choose(candidates: &[Candidate], caches: &mut Caches, prefixes: &[Prefix], whole: Prefix) -> Choice {
     let ids: Vec<_> = candidates.iter().map(|candidate| candidate.cache).collect();
     let (known, unknown) = prefixes.split_at(caches.deepest(&ids, prefixes));
@@ -54,7 +57,15 @@ pub fn choose(candidates: &[Candidate], caches: &mut Caches, prefixes: &[Prefix]
     let cheapest = offers.iter().fold(copy, |best, offer| offer.undercut(best, caches, known).unwrap_or(best));
     let extra = |quote: Quote| quote.price().0 - ideal.cost;
     let copies = cheapest.offer.at != ideal.at
-        && known.last().is_some_and(|shared| caches.add_loss(shared.hash, extra(cheapest), extra(copy)));
+        && known.last().is_some_and(|shared| {
+            let lost = caches.add_loss(shared.hash, extra(cheapest));
+            let holders = ids.iter().filter(|&&cache| caches.holds(cache, shared)).take(COUNTED_HOLDERS);
+            let is_paid = lost >= extra(copy) && lost >= extra(copy) * holders.count();
+            if is_paid {
+                caches.clear_loss(shared.hash);
+            }
+            is_paid
+        });
     let chosen = if copies { copy } else { cheapest };
     Choice { at: chosen.offer.at, cached: length(known) - chosen.missing }
 }

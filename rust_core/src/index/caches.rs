@@ -56,11 +56,15 @@ impl Caches {
         self.prefixes.bytes() + self.blocks.bytes() + self.losses.bytes()
     }
 
+    pub fn holds(&self, cache: CacheId, prefix: &Prefix) -> bool {
+        self.prefixes.get(cache.prefix_key(prefix.hash)).is_some()
+    }
+
     /// How many of `prefixes` the cache holds, if that is more than `known`.
     ///
     /// Engines evict from the end of a prompt, so one probe rules a cache out and a few more find the depth.
     pub fn depth_beyond(&self, cache: CacheId, prefixes: &[Prefix], known: usize) -> Option<usize> {
-        let holds = |prefix: &Prefix| self.prefixes.get(cache.prefix_key(prefix.hash)).is_some();
+        let holds = |prefix: &Prefix| self.holds(cache, prefix);
         let (next, rest) = prefixes.get(known..)?.split_first()?;
         holds(next).then(|| known + 1 + rest.partition_point(holds))
     }
@@ -82,16 +86,16 @@ impl Caches {
         }
     }
 
-    /// Whether the prefix's losses have reached `limit`, upon which they start again from nothing.
-    pub fn add_loss(&mut self, hash: u64, loss: usize, limit: usize) -> bool {
+    /// Returns the prefix's losses so far.
+    pub fn add_loss(&mut self, hash: u64, loss: usize) -> usize {
         self.losses.tick();
         let total = self.losses.entry(mix(hash, 0));
         *total += loss;
-        let reached = *total >= limit;
-        if reached {
-            *total = 0;
-        }
-        reached
+        *total
+    }
+
+    pub fn clear_loss(&mut self, hash: u64) {
+        self.losses.remove(mix(hash, 0));
     }
 
     pub fn store(&mut self, cache: CacheId, rank: u16, stored: &KvBlocksStored) {
