@@ -51,7 +51,23 @@ pub struct Prefix {
 }
 
 impl Prefix {
-    pub fn extend(&mut self, mut ids: &[u32]) {
+    pub fn extend(&mut self, ids: &[u32]) {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the CPU has AVX2.
+            return unsafe { self.absorb_with_avx2(ids) };
+        }
+        self.absorb(ids);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    fn absorb_with_avx2(&mut self, ids: &[u32]) {
+        self.absorb(ids);
+    }
+
+    #[inline(always)]
+    fn absorb(&mut self, mut ids: &[u32]) {
         while !ids.is_empty() {
             let multipliers = &MULTIPLIERS[self.tokens % STRIPE..];
             let stripe;
