@@ -334,3 +334,9 @@ def test_a_parameter_is_required_through_a_reference(name, empty, root, may_be_e
     plan = forcing(name, root | {"$defs": {"Set": {"properties": {"v": UNIT}, "required": ["v"]}}})
     assert forced(plan, BARE[name].replace("VALUE", "km")) == [("set", {"v": "km"})]
     assert allows(plan, empty) == may_be_empty
+
+
+@pytest.mark.parametrize("schema", [[{"$ref": "#"}], "$ref", True])
+def test_a_parameter_whose_schema_is_no_object_takes_any_value(schema):
+    plan = forcing("gemma4", {"properties": {"v": schema}})
+    assert forced(plan, "<|tool_call>call:set{v:5}<tool_call|>") == [("set", {"v": 5})]

@@ -131,8 +131,10 @@ def _parameter(notation: _Notation, key: str, schema: Any, root: Schema) -> Node
 
 def _standalone(schema: Any, root: Schema) -> Schema:
     """A parameter's schema, with whatever of the tool's it may refer to."""
+    if not isinstance(schema, dict):
+        return {}
     if not _has_references(schema):
-        return schema if isinstance(schema, dict) else {}
+        return schema
     definitions: Schema = {}
     _nest(root, "tool", definitions)
     return {**_rebase(schema, "tool"), "$defs": definitions}
